@@ -1,0 +1,48 @@
+from functools import partial
+
+from skerry.errors import PermissionDeniedError
+from skerry.internal.v1 import volume_pb2, volume_pb2_grpc
+from skerry.internal.v1.dataplane_pb2_grpc import add_DataplaneServiceServicer_to_server
+from skerry.v1.process_pb2_grpc import add_ProcessServiceServicer_to_server
+from skerry_common import serving, tls
+from skerry_common.calling import START_SECONDS, dial
+from skerry_common.installation import Installation
+from skerry_common.interceptor import Context
+from skerry_common.workers import call_volume
+from skerry_dataplane.machines import Machines
+from skerry_dataplane.process_servicer import ProcessServicer
+from skerry_dataplane.servicer import DataplaneServicer
+from skerry_dataplane.vmm import create_driver
+
+
+async def only_the_api(context: Context) -> None:
+    """Every node holds a certificate from the same authority, and none may enter another's VMs."""
+    if tls.peer_name(context) != tls.API:
+        raise PermissionDeniedError("only the API may call a data plane")
+
+
+async def main(service: serving.Service) -> None:
+    layout, settings = service.layout, service.settings
+    installation = Installation.read(layout)
+    machines = Machines(layout, create_driver(installation, settings), installation.uid_base)
+    # The jails are in the pool, which is mounted once the volume service answers.
+    async with dial(layout.address("volume")) as channel:
+        volume = volume_pb2_grpc.VolumeServiceStub(channel)
+        await call_volume(
+            volume.GetPool, volume_pb2.GetPoolRequest(), patience_seconds=START_SECONDS
+        )
+    await machines.adopt()
+
+    guests = partial(add_ProcessServiceServicer_to_server, ProcessServicer(machines))
+    if identity := tls.Identity.read(layout.state("dataplane")):
+        await service.listen_on_tcp(settings.dataplane_listen, guests, only_the_api, identity)
+    else:
+        await service.listen_locally("guests", guests)
+    servicer = DataplaneServicer(machines)
+    await service.listen_locally(
+        "dataplane", partial(add_DataplaneServiceServicer_to_server, servicer)
+    )
+    await service.ready()
+
+
+serving.run("dataplane", main)

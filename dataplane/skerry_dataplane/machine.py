@@ -1,0 +1,154 @@
+"""One VMM process: its start, its end, and connections to the agent inside it."""
+
+import asyncio
+import os
+import signal
+import subprocess
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+from skerry.errors import FailedPreconditionError
+from skerry_common import linux
+from skerry_dataplane.cgroup import Cgroup
+from skerry_dataplane.console import Console
+from skerry_dataplane.jail import Jail
+from skerry_dataplane.vmm.driver import Driver, Shape, VmmError
+from skerry_guest.protocol import Connection
+
+# The process is in its cgroup before it becomes the VMM, so no crash here can leave one outside.
+_JOIN_THEN_EXEC = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; shift; exec "$@"'
+# A guest that is still booting answers nothing, and TCP would back off for longer each time.
+_CONNECT_SECONDS = 2
+_MAX_AGENT_HEADER_BYTES = 64 << 10
+
+
+class Machine:
+    def __init__(self, driver: Driver, jail: Jail, cgroup: Cgroup, shape: Shape) -> None:
+        self.driver = driver
+        self.jail = jail
+        self.cgroup = cgroup
+        self.shape = shape
+        self.console = Console(jail.folder / "console")
+        # Resolves to why the VMM ended.
+        self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._pidfd: int | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        self._was_killed = False
+        self._on_end: set[Callable[[], object]] = set()
+
+    @property
+    def id(self) -> str:
+        return self.jail.machine_id
+
+    async def start(self, snapshot: Path | None) -> None:
+        self._child = await asyncio.to_thread(self._spawn, snapshot)
+        self.watch(self._child.pid)
+        async with self.operation("start"):
+            await self.driver.wait_until_started(self.jail)
+
+    def watch(self, pid: int) -> None:
+        self._pidfd = os.pidfd_open(pid)
+        asyncio.get_running_loop().add_reader(self._pidfd, self._on_exit, self._pidfd)
+
+    async def kill(self) -> None:
+        if self._pidfd is not None:
+            self._was_killed = True
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            await asyncio.shield(self.ended)
+        self.console.close()
+
+    @asynccontextmanager
+    async def operation(self, verb: str, seconds: float = 100) -> AsyncIterator[None]:
+        """Bounds a step, and stops it with the true cause if the VMM ends meanwhile."""
+        try:
+            async with asyncio.timeout(0 if self.ended.done() else seconds) as timeout:
+
+                def give_up() -> None:
+                    if not timeout.expired():
+                        timeout.reschedule(0)
+
+                self._on_end.add(give_up)
+                try:
+                    yield
+                finally:
+                    self._on_end.discard(give_up)
+        except (OSError, FailedPreconditionError) as error:
+            # A dying VMM's sockets break just before its exit is seen.
+            await asyncio.wait([self.ended], timeout=1)
+            if self.ended.done():
+                cause = self.ended.result()
+            elif isinstance(error, TimeoutError):
+                cause = f"it did not answer in {seconds:.0f} s"
+            else:
+                raise
+            raise VmmError(f"the {self.driver.name} VM failed to {verb}: {cause}") from None
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Connection]:
+        """Raises `OSError` where another try may work."""
+        self.check_alive()
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            sock = await self.driver.connect(self.jail)
+        reader, writer = await asyncio.open_connection(sock=sock, limit=256 << 10)
+        connection = Connection(reader, writer, _MAX_AGENT_HEADER_BYTES)
+        # TCP to a guest that no longer exists would stay open in silence.
+        self._on_end.add(connection.abort)
+        try:
+            self.check_alive()
+            yield connection
+        finally:
+            self._on_end.discard(connection.abort)
+            connection.abort()
+
+    def check_alive(self) -> None:
+        if self.ended.done():
+            raise FailedPreconditionError(
+                f"sandbox {self.id} is no longer running: {self.ended.result()}",
+                "SANDBOX_NOT_RUNNING",
+            )
+
+    def _spawn(self, snapshot: Path | None) -> subprocess.Popen[bytes]:
+        # One CPU beyond the guest's is for the VMM's device threads.
+        self.cgroup.create(self.shape.vcpus + 1, self._memory_limit_mib())
+        with linux.in_namespace(self.jail.namespace), ExitStack() as held:
+            launch = self.driver.prepare(self.jail, self.shape, snapshot, held)
+            return subprocess.Popen(
+                ["sh", "-c", _JOIN_THEN_EXEC, "sh", *self.cgroup.entrances, "--", *launch.argv],
+                stdin=subprocess.DEVNULL,
+                stdout=self.console.descriptor,
+                stderr=self.console.descriptor,
+                pass_fds=launch.inherited,
+                cwd=self.jail.root,
+                env={"PATH": os.environ["PATH"]},
+                start_new_session=True,
+            )
+
+    def _memory_limit_mib(self) -> int:
+        # Page tables and KVM's own structures grow with the guest.
+        return self.shape.memory_mib * 33 // 32 + self.driver.overhead_mib
+
+    def _on_exit(self, pidfd: int) -> None:
+        asyncio.get_running_loop().remove_reader(pidfd)
+        os.close(pidfd)
+        self._pidfd = None
+        self.ended.set_result(self._cause(self._child.wait() if self._child else None))
+        for callback in list(self._on_end):
+            callback()
+
+    def _cause(self, status: int | None) -> str:
+        """An adopted VMM is not this process's child, so its status is unknown."""
+        if self._was_killed:
+            return "it was deleted"
+        if panic := self.console.panic():
+            return f"the guest's kernel panicked ({panic})"
+        if self.cgroup.ran_out_of_memory():
+            return "its VMM ran out of memory on the node"
+        if status is None:
+            return "its VMM ended"
+        if status < 0:
+            return f"its VMM was killed by signal {-status}"
+        if status == 0:
+            return "the guest shut down or rebooted"
+        return f"its VMM exited with status {status} ({self.console.last_line()})"

@@ -1,0 +1,192 @@
+"""The node's machines: boot, restore, save, delete, and adoption after a restart."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from skerry.errors import AbortedError, FailedPreconditionError, NotFoundError
+from skerry_common import files, ids, telemetry
+from skerry_common.installation import FIRST_MACHINE_UID, UID_BLOCK
+from skerry_common.layout import Layout
+from skerry_common.tasks import KeyedLock
+from skerry_dataplane import agent, cgroup
+from skerry_dataplane.cgroup import Cgroup
+from skerry_dataplane.jail import DISK, GUEST_FILES, Jail
+from skerry_dataplane.machine import Machine
+from skerry_dataplane.vmm.driver import Driver, Shape
+
+_FORMAT = 1
+_SNAPSHOT_MANIFEST = "manifest.json"
+# Written once a machine is ready. A jail without it is a start that was cut short.
+_RECORD = "machine.json"
+
+_log = logging.getLogger(__name__)
+
+
+class Machines:
+    def __init__(self, layout: Layout, driver: Driver, uid_base: int) -> None:
+        self.driver = driver
+        # Called with the id and the cause when a ready machine ends unasked.
+        self.end_listeners: set[Callable[[str, str], object]] = set()
+        self._layout = layout
+        self._uids = range(uid_base + FIRST_MACHINE_UID, uid_base + UID_BLOCK)
+        self._machines: dict[str, Machine] = {}
+        self._ready: set[str] = set()
+        self._turn = KeyedLock()
+
+    async def adopt(self) -> None:
+        """Takes over the VMs that an earlier data plane left running, and clears away the rest."""
+        cgroup.prepare(self._layout.stack_name)
+        for record in self._layout.jails.glob(f"{self.driver.name}/*/{_RECORD}"):
+            group = self._cgroup(record.parent.name)
+            if len(pids := group.pids()) == 1:
+                saved = json.loads(record.read_bytes())
+                jail = self._jail(record.parent.name, saved["uid"])
+                machine = Machine(self.driver, jail, group, Shape(**saved["shape"]))
+                machine.watch(pids[0])
+                self._machines[machine.id] = machine
+                self._mark_ready(machine)
+        jailed = {folder.name for folder in self._layout.jails.glob("*/*")}
+        for id in (jailed | cgroup.machine_ids(self._layout.stack_name)) - self._ready:
+            await self.delete(id)
+
+    def running(self) -> list[str]:
+        return [id for id in self._ready if not self._machines[id].ended.done()]
+
+    def get(self, id: str) -> Machine:
+        if id not in self._ready:
+            raise FailedPreconditionError(
+                f"sandbox {id} is no longer running; `skerry get {id}` says why",
+                "SANDBOX_NOT_RUNNING",
+            )
+        return self._machines[id]
+
+    async def boot(self, id: str, guest: str, shape: Shape) -> None:
+        async with self._launch(id, self._layout.image(guest), shape, None) as machine:
+            with telemetry.span("boot"):
+                async with machine.operation("boot", seconds=300):
+                    await self.driver.boot(machine.jail, shape)
+                    await agent.wake(machine, {})
+                    await agent.settle(machine)
+
+    async def restore(self, id: str, snapshot_id: str, env: Mapping[str, str]) -> None:
+        async with self.restoring(id, snapshot_id) as machine:
+            with telemetry.span("wake"):
+                async with machine.operation("wake"):
+                    size_bytes = self._layout.disk(id).stat().st_size
+                    grew = size_bytes > (self._layout.snapshot(snapshot_id) / DISK).stat().st_size
+                    if grew:
+                        await self.driver.announce_disk_size(machine.jail, size_bytes)
+                    await agent.wake(machine, env, grow_to_bytes=size_bytes if grew else 0)
+
+    @asynccontextmanager
+    async def restoring(self, id: str, snapshot_id: str) -> AsyncIterator[Machine]:
+        """The guest runs in the block, but is still a plain copy of the snapshot."""
+        snapshot = self._layout.snapshot(snapshot_id)
+        async with self._launch(id, snapshot, self._read_shape(snapshot), snapshot) as machine:
+            with telemetry.span("restore"):
+                async with machine.operation("restore"):
+                    await self.driver.restore(machine.jail)
+            yield machine
+
+    async def save(self, id: str) -> None:
+        """Leaves the machine paused, so that its disk can be cloned from the same instant."""
+        async with self._turn(id):
+            machine, folder = self.get(id), self._layout.saved(id)
+            files.remove_tree(folder)
+            folder.mkdir(mode=0o700)
+            async with machine.operation("save", seconds=300):
+                await self.driver.pause(machine.jail)
+                await self.driver.save(machine.jail, machine.shape, folder)
+            # A snapshot keeps the kernel and tools that it was made with.
+            for name in GUEST_FILES:
+                (folder / name).hardlink_to(machine.jail.folder / name)
+            manifest = {
+                "format": _FORMAT,
+                "vmm": self.driver.fingerprint,
+                "shape": asdict(machine.shape),
+            }
+            (folder / _SNAPSHOT_MANIFEST).write_text(json.dumps(manifest))
+
+    async def delete(self, id: str) -> None:
+        async with self._turn(id):
+            await self._remove(id)
+
+    @asynccontextmanager
+    async def _launch(
+        self, id: str, guest: Path, shape: Shape, snapshot: Path | None
+    ) -> AsyncIterator[Machine]:
+        async with self._turn(id):
+            jail, disk = self._jail(id, self._free_uid()), self._layout.disk(id)
+            # A disk is root's until a VM has had it. After that it no longer matches any snapshot.
+            if id in self._machines or (snapshot and disk.stat().st_uid != 0):
+                raise AbortedError(
+                    "the node's data plane restarted during the create; try again", "INTERRUPTED"
+                )
+            try:
+                with telemetry.span("vmm_start"):
+                    jail.furnish(guest, disk)
+                    machine = self._machines[id] = Machine(self.driver, jail, self._cgroup(id), shape)
+                    await machine.start(snapshot)
+                yield machine
+                record = {"uid": jail.uid, "shape": asdict(shape)}
+                files.write_atomically(jail.folder / _RECORD, json.dumps(record).encode())
+                self._mark_ready(machine)
+            except BaseException:
+                if failed := self._machines.get(id):
+                    _log.warning("machine %s failed; its console: %r", id, failed.console.text())
+                await self._remove(id)
+                raise
+
+    def _mark_ready(self, machine: Machine) -> None:
+        def announce(ended: asyncio.Future[str]) -> None:
+            if machine.id in self._ready:
+                _log.warning("machine %s ended: %s", machine.id, ended.result())
+                for listener in self.end_listeners:
+                    listener(machine.id, ended.result())
+
+        self._ready.add(machine.id)
+        machine.ended.add_done_callback(announce)
+
+    async def _remove(self, id: str) -> None:
+        self._ready.discard(id)
+        if machine := self._machines.get(id):
+            await machine.kill()
+            del self._machines[id]
+        await asyncio.to_thread(self._cgroup(id).destroy)
+        for folder in list(self._layout.jails.glob(f"*/{ids.checked(id)}")):
+            await asyncio.to_thread(files.remove_tree, folder)
+
+    def _read_shape(self, snapshot: Path) -> Shape:
+        try:
+            manifest = json.loads((snapshot / _SNAPSHOT_MANIFEST).read_bytes())
+        except FileNotFoundError:
+            raise NotFoundError(f"snapshot {snapshot.name} is not in the node's pool") from None
+        if (manifest["format"], manifest["vmm"]) != (_FORMAT, self.driver.fingerprint):
+            raise FailedPreconditionError(
+                f"snapshot {snapshot.name} was made by {manifest['vmm']}, "
+                f"and cannot load on {self.driver.fingerprint}",
+                "INCOMPATIBLE_SNAPSHOT",
+            )
+        return Shape(**manifest["shape"])
+
+    def _free_uid(self) -> int:
+        used = {machine.jail.uid for machine in self._machines.values()}
+        return next(uid for uid in self._uids if uid not in used)
+
+    def _jail(self, id: str, uid: int) -> Jail:
+        folder = self._layout.jails / self.driver.name / ids.checked(id)
+        return Jail(folder, uid, self._layout.namespace(id))
+
+    def _cgroup(self, id: str) -> Cgroup:
+        return Cgroup(self._layout.stack_name, id)
+
+
+def remove_all(layout: Layout) -> None:
+    """Ends every VM of a stack whose data plane is not running."""
+    cgroup.remove_all(layout.stack_name)
+    files.remove_tree(layout.jails)

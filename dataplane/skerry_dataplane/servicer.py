@@ -1,0 +1,56 @@
+"""The data plane's face towards the node's other services."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from google.protobuf.empty_pb2 import Empty
+
+from skerry.internal.v1 import dataplane_pb2 as pb
+from skerry.internal.v1 import dataplane_pb2_grpc
+from skerry_common.interceptor import Context
+from skerry_dataplane.machines import Machines
+from skerry_dataplane.vmm.driver import Shape
+
+
+class DataplaneServicer(dataplane_pb2_grpc.DataplaneServiceServicer):
+    def __init__(self, machines: Machines) -> None:
+        self._machines = machines
+
+    async def GetVmm(self, request: pb.GetVmmRequest, context: Context) -> pb.Vmm:
+        driver = self._machines.driver
+        return pb.Vmm(name=driver.name, fingerprint=driver.fingerprint)
+
+    async def BootMachine(self, request: pb.BootMachineRequest, context: Context) -> Empty:
+        shape = Shape(request.shape.vcpus, request.shape.memory_mib)
+        await self._machines.boot(request.machine_id, request.guest, shape)
+        return Empty()
+
+    async def RestoreMachine(self, request: pb.RestoreMachineRequest, context: Context) -> Empty:
+        await self._machines.restore(request.machine_id, request.snapshot_id, request.env)
+        return Empty()
+
+    async def SaveMachine(self, request: pb.SaveMachineRequest, context: Context) -> Empty:
+        await self._machines.save(request.machine_id)
+        return Empty()
+
+    async def DeleteMachine(self, request: pb.DeleteMachineRequest, context: Context) -> Empty:
+        await self._machines.delete(request.machine_id)
+        return Empty()
+
+    async def WatchMachines(
+        self, request: pb.WatchMachinesRequest, context: Context
+    ) -> AsyncIterator[pb.WatchMachinesResponse]:
+        # It holds at most one entry for each machine.
+        endings: asyncio.Queue[pb.WatchMachinesResponse.Ended] = asyncio.Queue()
+
+        def on_end(machine_id: str, reason: str) -> None:
+            endings.put_nowait(pb.WatchMachinesResponse.Ended(machine_id=machine_id, reason=reason))
+
+        self._machines.end_listeners.add(on_end)
+        try:
+            running = pb.WatchMachinesResponse.Running(machine_ids=self._machines.running())
+            yield pb.WatchMachinesResponse(running=running)
+            while True:
+                yield pb.WatchMachinesResponse(ended=await endings.get())
+        finally:
+            self._machines.end_listeners.discard(on_end)

@@ -1,0 +1,82 @@
+"""What a VMM driver does. A driver holds no state per VM: all of that is in the jail."""
+
+import os
+import re
+import socket
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from skerry.errors import SkerryError
+from skerry_dataplane.jail import Jail
+
+# A panic or a reboot ends the VMM, which is how the node learns of it.
+KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 pci=off i8042.nokbd i8042.noaux i8042.nomux"
+
+
+class VmmError(SkerryError):
+    def __init__(self, message: str) -> None:
+        super().__init__(f"{message}; `sudo skerry doctor` on the node tests it", "VMM_FAILED")
+
+
+@dataclass(frozen=True)
+class Shape:
+    vcpus: int
+    memory_mib: int
+
+
+@dataclass(frozen=True)
+class RateLimits:
+    disk_bytes_per_second: int
+    disk_operations_per_second: int
+    network_bytes_per_second: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    argv: list[str]
+    inherited: tuple[int, ...] = ()
+
+
+class Driver(Protocol):
+    name: str
+    # Two VMMs with the same fingerprint can load each other's snapshots.
+    fingerprint: str
+    # What the process may use beyond the guest's memory.
+    overhead_mib: int
+
+    def prepare(self, jail: Jail, shape: Shape, snapshot: Path | None, held: ExitStack) -> Launch:
+        """Adds the VMM's own files to the jail, and says how to start it.
+
+        This runs in a thread, inside the machine's network namespace. `held` is released once
+        the process has started.
+        """
+
+    async def wait_until_started(self, jail: Jail) -> None:
+        """Returns when the process takes commands."""
+
+    async def boot(self, jail: Jail, shape: Shape) -> None: ...
+
+    async def restore(self, jail: Jail) -> None:
+        """Loads the snapshot given to `prepare`, and lets the guest run."""
+
+    async def pause(self, jail: Jail) -> None: ...
+
+    async def resume(self, jail: Jail) -> None: ...
+
+    async def save(self, jail: Jail, shape: Shape, folder: Path) -> None:
+        """Writes a paused guest's memory and device state into `folder`."""
+
+    async def announce_disk_size(self, jail: Jail, size_bytes: int) -> None:
+        """Tells the guest that its root drive's file has grown."""
+
+    async def connect(self, jail: Jail) -> socket.socket:
+        """Opens a connection to the guest agent, or raises `OSError`."""
+
+
+def host_fingerprint() -> str:
+    """A snapshot holds CPU and KVM state, which another model or kernel may not accept."""
+    first_cpu = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    model = re.findall(r"^(?:vendor_id|cpu family|model|stepping)\s*: (.*)$", first_cpu, re.M)
+    return f"cpu {'/'.join(model)}, linux {os.uname().release}"

@@ -1,0 +1,190 @@
+"""QEMU's microvm machine under software emulation, for hosts where KVM does not work.
+
+It runs with a uid of its own and its seccomp sandbox on. Even so, QEMU does not treat emulation
+as a security boundary.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from qemu.qmp import EventListener, ExecuteError, QMPClient, QMPError
+
+from skerry.errors import printable
+from skerry_common import files, linux, tools
+from skerry_dataplane import jail as names
+from skerry_dataplane.jail import Jail, connect, connect_unix
+from skerry_dataplane.vmm import tsc
+from skerry_dataplane.vmm.driver import (
+    KERNEL_ARGUMENTS,
+    Launch,
+    RateLimits,
+    Shape,
+    VmmError,
+    host_fingerprint,
+)
+from skerry_guest import wiring
+
+PROGRAM = "qemu-system-x86_64"
+_QMP_SOCKET = "qmp.sock"
+_SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+_TRANSLATION_CACHE_MIB = 256
+# Memory is a shared file, so a migration that ignores it carries the devices alone.
+_MIGRATION = [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
+
+logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
+
+
+class Qemu:
+    name = "qemu"
+    overhead_mib = _TRANSLATION_CACHE_MIB + 256
+
+    # The x86-64-v2 level, which current binary wheels and Node expect.
+    def __init__(
+        self, limits: RateLimits, cpu: str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand"
+    ) -> None:
+        self._limits = limits
+        self._cpu = cpu
+        release = tools.run(PROGRAM, "--version").partition("\n")[0]
+        self.fingerprint = f"{release}, {cpu}, {host_fingerprint()}"
+
+    def prepare(self, jail: Jail, shape: Shape, snapshot: Path | None, held: ExitStack) -> Launch:
+        if snapshot:
+            jail.clone(snapshot / names.MEMORY, names.MEMORY)
+            (jail.folder / names.STATE).hardlink_to(snapshot / names.STATE)
+            start = ["-incoming", "defer"]
+        else:
+            jail.create(names.MEMORY, shape.memory_mib << 20)
+            clock = f"tsc_early_khz={tsc.measure_khz()} tsc=reliable no_timer_check"
+            start = ["-S", "-append", f"{KERNEL_ARGUMENTS} reboot=t {clock}"]
+        # QEMU inherits its taps and its monitor, so it needs no right to /dev/net/tun, and a
+        # caller need not wait for a socket to appear.
+        taps = {link: linux.open_tap(link.tap) for link in (wiring.TRAFFIC, wiring.CONTROL)}
+        for descriptor in taps.values():
+            held.callback(os.close, descriptor)
+        monitor = held.enter_context(_listen(jail.folder))
+        argv = [
+            *("setpriv", f"--reuid={jail.uid}", f"--regid={jail.uid}", "--clear-groups"),
+            *("--no-new-privs", PROGRAM, "-name", jail.machine_id, "-sandbox", _SANDBOX),
+            *("-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
+            *("-machine", "microvm,rtc=on,memory-backend=ram", "-cpu", self._cpu),
+            *("-accel", f"tcg,tb-size={_TRANSLATION_CACHE_MIB}"),
+            *("-smp", str(shape.vcpus), "-m", str(shape.memory_mib), "-object"),
+            f"memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path={names.MEMORY},share=on",
+            *("-chardev", f"socket,id=qmp,fd={monitor.fileno()},server=on,wait=off"),
+            *("-mon", "chardev=qmp,mode=control", "-serial", "stdio"),
+            *("-kernel", names.KERNEL, "-initrd", names.INITRD),
+            *start,
+            *self._devices(taps),
+        ]
+        return Launch(argv, (*taps.values(), monitor.fileno()))
+
+    def _devices(self, taps: dict[wiring.Link, int]) -> list[str]:
+        argv = ["-global", "virtio-mmio.force-legacy=false"]
+        devices = []
+        for name in (names.DISK, names.TOOLS, *wiring.VOLUME_DRIVES):
+            argv += [
+                "-drive",
+                f"id={name},file={name},format=raw,if=none,file.locking=off,werror=report,"
+                f"readonly={'on' if name == names.TOOLS else 'off'},"
+                f"throttling.bps-total={self._limits.disk_bytes_per_second},"
+                f"throttling.iops-total={self._limits.disk_operations_per_second}",
+            ]
+            devices.append(f"virtio-blk-device,drive={name}")
+        for link, descriptor in taps.items():
+            argv += ["-netdev", f"tap,id={link.tap},fd={descriptor}"]
+            devices.append(f"virtio-net-device,netdev={link.tap},mac={link.guest_mac}")
+        devices += ["virtio-rng-device", "virtio-balloon-device,deflate-on-oom=on"]
+        # The guest finds the last bus first.
+        for position, device in enumerate(reversed(devices)):
+            argv += ["-device", f"{device},bus=virtio-mmio-bus.{position}"]
+        return argv
+
+    async def wait_until_started(self, jail: Jail) -> None:
+        await _execute(jail, "migrate-set-capabilities", {"capabilities": _MIGRATION})
+
+    async def boot(self, jail: Jail, shape: Shape) -> None:
+        await self.resume(jail)
+
+    async def restore(self, jail: Jail) -> None:
+        async with _monitor(jail) as qmp:
+            with (jail.folder / names.STATE).open("rb") as state:
+                await _migrate(qmp, "migrate-incoming", state.fileno())
+            await qmp.execute("cont")
+
+    async def pause(self, jail: Jail) -> None:
+        await _execute(jail, "stop")
+
+    async def resume(self, jail: Jail) -> None:
+        await _execute(jail, "cont")
+
+    async def save(self, jail: Jail, shape: Shape, folder: Path) -> None:
+        # QEMU writes to a file of its own: one that it had open could be changed after the save.
+        written = jail.folder / f"next-{names.STATE}"
+        async with _monitor(jail) as qmp:
+            with written.open("wb") as state:
+                await _migrate(qmp, "migrate", state.fileno())
+        await asyncio.to_thread(files.reflink, written, folder / names.STATE)
+        await asyncio.to_thread(files.reflink, jail.root / names.MEMORY, folder / names.MEMORY)
+
+    async def announce_disk_size(self, jail: Jail, size_bytes: int) -> None:
+        await _execute(jail, "block_resize", {"device": names.DISK, "size": size_bytes})
+
+    async def connect(self, jail: Jail) -> socket.socket:
+        with linux.in_namespace(jail.namespace):
+            sock = socket.socket()
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Closing resets the connection. One that lingered for a dead guest would keep the
+        # namespace alive for minutes.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, bytes([1, 0, 0, 0, 0, 0, 0, 0]))
+        return await connect(sock, (wiring.CONTROL.guest_address, wiring.AGENT_PORT))
+
+
+def _listen(folder: Path) -> socket.socket:
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        address = f"/proc/self/fd/{descriptor}/{_QMP_SOCKET}"
+        return socket.create_server(address, family=socket.AF_UNIX)  # type: ignore[arg-type]
+    finally:
+        os.close(descriptor)
+
+
+@asynccontextmanager
+async def _monitor(jail: Jail) -> AsyncIterator[QMPClient]:
+    qmp = QMPClient()
+    with await connect_unix(jail.folder / _QMP_SOCKET) as sock:
+        try:
+            await qmp.connect(sock)
+            yield qmp
+        except ExecuteError as error:
+            raise VmmError(f"QEMU refused a command: {printable(str(error))}") from None
+        except (QMPError, EOFError) as error:
+            raise ConnectionResetError(str(error)) from None
+        finally:
+            # Disconnecting raises again whatever broke the connection.
+            with suppress(QMPError, OSError, EOFError):
+                await qmp.disconnect()
+
+
+async def _execute(jail: Jail, command: str, arguments: dict[str, Any] | None = None) -> None:
+    async with _monitor(jail) as qmp:
+        await qmp.execute(command, arguments)
+
+
+async def _migrate(qmp: QMPClient, command: str, descriptor: int) -> None:
+    qmp.send_fd_scm(descriptor)
+    await qmp.execute("getfd", {"fdname": "state"})
+    progress = EventListener("MIGRATION")
+    with qmp.listen(progress):
+        await qmp.execute(command, {"uri": "fd:state"})
+        while True:
+            event: Any = await progress.get()
+            if event["data"]["status"] == "completed":
+                return
+            if event["data"]["status"] == "failed":
+                raise VmmError("QEMU could not transfer the guest's device state")

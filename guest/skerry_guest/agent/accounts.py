@@ -1,0 +1,55 @@
+"""Looks users up in the template's own files. libc would load the template's NSS modules."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from skerry_guest.protocol import Refusal
+
+_MAX_ID = 2**32 - 2
+
+
+@dataclass(frozen=True)
+class Account:
+    name: str
+    uid: int
+    gid: int
+    groups: tuple[int, ...] = ()
+    home: str = "/"
+    shell: str = "/bin/sh"
+
+
+def find(user: str, etc: Path = Path("/etc")) -> Account:
+    """Takes a name or a number. Root and numbers need no entry, as an image may have no passwd."""
+    for name, _, uid, gid, _, home, shell in _table(etc / "passwd", columns=7):
+        if user in (name, uid) and _is_id(uid) and _is_id(gid):
+            groups = () if uid == "0" else _groups_of(name, etc)
+            return Account(name, int(uid), int(gid), groups, home or "/", shell or "/bin/sh")
+    if user == "root":
+        return Account("root", 0, 0, home="/root")
+    if _is_id(user):
+        return Account(user, int(user), int(user))
+    raise Refusal(
+        "USER_NOT_FOUND",
+        f"user {user!r} is not in the sandbox's /etc/passwd; name one that is, or give a uid",
+    )
+
+
+def _groups_of(name: str, etc: Path) -> tuple[int, ...]:
+    return tuple(
+        int(gid)
+        for _, _, gid, members in _table(etc / "group", columns=4)
+        if name in members.split(",") and _is_id(gid)
+    )
+
+
+def _is_id(text: str) -> bool:
+    return text.isascii() and text.isdigit() and int(text) <= _MAX_ID
+
+
+def _table(path: Path, columns: int) -> list[list[str]]:
+    try:
+        text = path.read_bytes().decode(errors="replace")
+    except OSError:
+        return []
+    rows = (line.split(":") for line in text.splitlines())
+    return [row for row in rows if len(row) == columns]

@@ -1,0 +1,115 @@
+"""The agent's calls."""
+
+import asyncio
+import gc
+import signal
+import socket
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import aclosing, suppress
+
+from skerry_guest import protocol
+from skerry_guest.agent import identity, network
+from skerry_guest.agent.cgroups import Cgroups
+from skerry_guest.agent.process import Process
+from skerry_guest.agent.spawn import Command
+from skerry_guest.agent.table import ProcessTable
+from skerry_guest.protocol import Connection, Frame, Refusal
+
+
+class Agent:
+    def __init__(self, cgroups: Cgroups) -> None:
+        self._processes = ProcessTable(cgroups)
+        self._env: dict[str, str] = {}
+        self._tasks: set[asyncio.Task[object]] = set()
+        self._calls: dict[str, Callable[[Frame, Connection], Awaitable[None]]] = {
+            "wake": self._wake,
+            "run": self._run,
+            "attach": self._attach,
+            "write": self._write,
+            "signal": self._signal,
+        }
+
+    async def serve(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGCHLD, self._processes.reap)
+        # The kernel gives process 1 only the signals that it handles, and Python handles this one.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # A collection that walked start-up's objects would copy their pages in every clone.
+        gc.freeze()
+        server = await asyncio.start_server(self._answer, sock=listener, backlog=1024)
+        await server.serve_forever()
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        connection = Connection(reader, writer)
+        try:
+            if network.is_node(writer.get_extra_info("peername")):
+                with suppress(ConnectionError):
+                    await self._dispatch(connection)
+        finally:
+            connection.close()
+
+    async def _dispatch(self, connection: Connection) -> None:
+        request = await connection.receive()
+        try:
+            await self._calls[request.header["call"]](request, connection)
+        except Refusal as refusal:
+            await connection.send({"error": refusal.reason, "message": str(refusal)})
+        except ConnectionError:
+            raise
+        except Exception as error:
+            message = f"the sandbox could not do this ({type(error).__name__}: {error})"
+            await connection.send({"error": "GUEST_ERROR", "message": message})
+
+    async def _wake(self, request: Frame, connection: Connection) -> None:
+        identity.reseed(request.payload)
+        identity.set_hostname(request.header["hostname"])
+        self._env = request.header["env"]
+        if size_bytes := request.header["grow_to_bytes"]:
+            # The kernel learns of the larger drive by an interrupt, a moment after the VMM does.
+            while identity.disk_bytes() < size_bytes:
+                await asyncio.sleep(0.002)
+            identity.grow_root(size_bytes)
+        # The time is asked for last, so that the work above does not leave the clock behind.
+        await connection.send({"version": protocol.VERSION})
+        now = await connection.receive()
+        time.clock_settime_ns(time.CLOCK_REALTIME, now.header["time_ns"])
+        await connection.send({})
+
+    async def _run(self, request: Frame, connection: Connection) -> None:
+        id = request.header["process"]
+        if id not in self._processes:
+            process = self._processes.start(id, Command(**request.header["command"]), self._env)
+            close = not request.header["keep_stdin_open"]
+            self._in_background(process.write_stdin(request.payload, 0, close))
+        await self._attach(request, connection)
+
+    async def _attach(self, request: Frame, connection: Connection) -> None:
+        process = self._processes.get(request.header["process"])
+        relay = asyncio.create_task(_relay(process, request.header["offset"], connection))
+        # Without this, a reader that left a silent process would never be noticed.
+        departure = asyncio.create_task(connection.peer_left())
+        await asyncio.wait((relay, departure), return_when=asyncio.FIRST_COMPLETED)
+        departure.cancel()
+        if not relay.cancel():
+            relay.result()
+
+    async def _write(self, request: Frame, connection: Connection) -> None:
+        process = self._processes.get(request.header["process"])
+        offset, close = request.header["offset"], request.header["close"]
+        await connection.send(await process.write_stdin(request.payload, offset, close))
+
+    async def _signal(self, request: Frame, connection: Connection) -> None:
+        self._processes.get(request.header["process"]).send_signal(request.header["signal"])
+        await connection.send({})
+
+    def _in_background(self, work: Coroutine[None, None, object]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+async def _relay(process: Process, offset: int, connection: Connection) -> None:
+    async with aclosing(process.follow(offset)) as frames:
+        async for frame in frames:
+            await connection.send(frame.header, frame.payload)

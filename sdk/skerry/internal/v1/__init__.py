@@ -1,0 +1,1 @@
+"""Generated from protos/skerry/internal/v1 by scripts/generate."""

@@ -1,0 +1,125 @@
+"""What happens around every call that a service answers: a span, a guard, and error mapping."""
+
+import asyncio
+import errno
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from typing import Any, NoReturn, TypeAlias
+
+import grpc
+
+from skerry import errors
+from skerry.errors import ResourceExhaustedError, SkerryError
+from skerry.v1 import trace_pb2
+from skerry_common import telemetry
+from skerry_common.calling import SPANS_KEY
+from skerry_common.tasks import in_background
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+# Raises unless the caller may use this server.
+Guard: TypeAlias = "Callable[[Context], Awaitable[None]]"
+
+_log = logging.getLogger(__name__)
+_OPEN_TO_ALL = ("/grpc.health.v1.", "/grpc.reflection.")
+
+
+@contextmanager
+def explaining_failures() -> Iterator[None]:
+    """Lets only a `SkerryError` out. Anything else is logged, and its text kept from the caller."""
+    try:
+        yield
+    except SkerryError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise ResourceExhaustedError(
+                "the node's disk is full; delete sandboxes or free some space", "DISK_FULL"
+            ) from None
+        _log.exception("unexpected error")
+        raise SkerryError(
+            f"an internal error ({type(error).__name__}) stopped this call; "
+            f"look for trace {telemetry.current_trace_id()} in the stack's logs"
+        ) from None
+
+
+class Interceptor(grpc.aio.ServerInterceptor):
+    """Every method but health and reflection passes the guard, so a new one cannot forget it."""
+
+    def __init__(self, guard: "Guard | None", *, returns_spans: bool) -> None:
+        self._guard = guard
+        self._returns_spans = returns_spans
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        handler = await continuation(handler_call_details)
+        if handler is None or handler_call_details.method.startswith(_OPEN_TO_ALL):
+            return handler
+        name = handler_call_details.method.removeprefix("/")
+        metadata = dict(handler_call_details.invocation_metadata)
+        kind = "_".join(
+            "stream" if streams else "unary"
+            for streams in (handler.request_streaming, handler.response_streaming)
+        )
+        wrap = self._streaming if handler.response_streaming else self._unary
+        return handler._replace(**{kind: wrap(getattr(handler, kind), name, metadata)})
+
+    def _unary(self, method: Any, name: str, metadata: Mapping[str, str]) -> Any:
+        async def work(request: object, context: Context) -> object:
+            with telemetry.span(name, metadata), explaining_failures():
+                if self._guard:
+                    await self._guard(context)
+                return await method(request, context)
+
+        async def serve(request: object, context: Context) -> object:
+            with telemetry.collecting() as spans:
+                task = in_background(work(request, context))
+            try:
+                # A change that has begun is finished, even if its caller has gone.
+                response = await (task if _ends_with_caller(method) else asyncio.shield(task))
+            except SkerryError as error:
+                await _abort(context, error, self._trailers(spans))
+            context.set_trailing_metadata(self._trailers(spans))
+            return response
+
+        return serve
+
+    def _streaming(self, method: Any, name: str, metadata: Mapping[str, str]) -> Any:
+        async def serve(request: object, context: Context) -> None:
+            try:
+                with telemetry.span(name, metadata), explaining_failures():
+                    if self._guard:
+                        await self._guard(context)
+                    async with aclosing(method(request, context)) as responses:
+                        await _write_all(responses, context)
+            except SkerryError as error:
+                await _abort(context, error, ())
+
+        return serve
+
+    def _trailers(self, spans: trace_pb2.Trace) -> tuple[tuple[str, bytes], ...]:
+        return ((SPANS_KEY, spans.SerializeToString()),) if self._returns_spans else ()
+
+
+def ends_with_caller(method: Any) -> Any:
+    """Marks a unary method that may wait without end, and so is cancelled when its caller is."""
+    method.ends_with_caller = True
+    return method
+
+
+def _ends_with_caller(method: object) -> bool:
+    return getattr(method, "ends_with_caller", False)
+
+
+async def _write_all(responses: AsyncIterator[object], context: Context) -> None:
+    async for response in responses:
+        try:
+            await context.write(response)
+        except grpc.aio.InternalError:
+            return  # The caller has gone.
+
+
+async def _abort(
+    context: Context, error: SkerryError, trailers: tuple[tuple[str, bytes], ...]
+) -> NoReturn:
+    details = (errors.STATUS_DETAILS_KEY, errors.to_status_details(error))
+    await context.abort(error.code, str(error), (*trailers, details))

@@ -1,0 +1,66 @@
+"""Where one stack keeps everything."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from skerry_common.ids import checked
+
+
+@dataclass(frozen=True)
+class Layout:
+    home: Path
+
+    @cached_property
+    def stack_name(self) -> str:
+        """Keeps this stack's sockets, namespaces and cgroups apart from another's."""
+        return f"skerry-{hashlib.sha256(bytes(self.home)).hexdigest()[:12]}"
+
+    @property
+    def runtime(self) -> Path:
+        """Gone after a reboot, as it should be, and short enough for a socket's 108 bytes."""
+        return Path("/run", self.stack_name)
+
+    def socket(self, endpoint: str) -> Path:
+        return self.runtime / endpoint / "grpc.sock"
+
+    def address(self, endpoint: str) -> str:
+        return f"unix:{self.socket(endpoint)}"
+
+    def state(self, service: str) -> Path:
+        """The folder that only this service can open."""
+        return self.home / "services" / service
+
+    @property
+    def logs(self) -> Path:
+        return self.home / "logs"
+
+    @property
+    def namespaces(self) -> Path:
+        return self.runtime / "namespaces"
+
+    def namespace(self, machine_id: str) -> Path:
+        return self.namespaces / checked(machine_id)
+
+    @property
+    def pool(self) -> Path:
+        """One btrfs mount and one subvolume, because neither reflinks nor hard links cross them."""
+        return self.home / "pool"
+
+    @property
+    def jails(self) -> Path:
+        return self.pool / "jails"
+
+    def image(self, image: str) -> Path:
+        return self.pool / "images" / checked(image)
+
+    def disk(self, machine_id: str) -> Path:
+        return self.pool / "disks" / checked(machine_id)
+
+    def saved(self, machine_id: str) -> Path:
+        """Where the data plane leaves a machine's memory for the volume service to commit."""
+        return self.pool / "saved" / checked(machine_id)
+
+    def snapshot(self, snapshot_id: str) -> Path:
+        return self.pool / "snapshots" / checked(snapshot_id)

@@ -1,0 +1,118 @@
+"""The life of a service's process: start, listen, report health, and stop on a signal."""
+
+import asyncio
+import logging
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_health.v1.health import aio as health  # type: ignore[attr-defined]
+
+from skerry.errors import FailedPreconditionError, SkerryError
+from skerry_common import telemetry
+from skerry_common.interceptor import Guard, Interceptor
+from skerry_common.settings import Settings
+from skerry_common.tls import Identity
+
+Register = Callable[[grpc.aio.Server], object]
+
+_GRACE_SECONDS = 1
+_OPTIONS = (
+    # Otherwise a second server would share a taken port in silence.
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 15_000),
+    ("grpc.http2.ping_timeout_ms", 15_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class Service:
+    """What a service's entry point wires things to. All of it is released when the service stops."""
+
+    def __init__(self, resources: AsyncExitStack) -> None:
+        self.settings = Settings()
+        self.layout = self.settings.layout
+        self.resources = resources
+        self.health = health.HealthServicer()
+
+    async def listen_locally(self, endpoint: str, register: Register | None = None) -> None:
+        """Serves on a Unix socket. Its folder's permissions decide who may call."""
+        server = self._server(Interceptor(None, returns_spans=True), register)
+        server.add_insecure_port(self.layout.address(endpoint))
+        self.layout.socket(endpoint).chmod(0o666)
+        await self._start(server)
+
+    async def listen_on_tcp(
+        self, address: str, register: Register, guard: Guard, identity: Identity | None = None
+    ) -> None:
+        """With an identity, serves other services over mutual TLS. Without, serves the public."""
+        server = self._server(Interceptor(guard, returns_spans=identity is not None), register)
+        try:
+            if identity:
+                server.add_secure_port(address, identity.server_credentials())
+            else:
+                server.add_insecure_port(address)
+        except RuntimeError:
+            raise FailedPreconditionError(f"cannot listen on {address}", "PORT_TAKEN") from None
+        await self._start(server)
+
+    async def ready(self) -> None:
+        await self.health.set("", health_pb2.HealthCheckResponse.SERVING)
+
+    def _server(self, interceptor: Interceptor, register: Register | None) -> grpc.aio.Server:
+        server = grpc.aio.server(interceptors=[interceptor], options=_OPTIONS)
+        health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
+        if register:
+            register(server)
+        return server
+
+    async def _start(self, server: grpc.aio.Server) -> None:
+        await server.start()
+        self.resources.push_async_callback(server.stop, _GRACE_SECONDS)
+
+
+def run(name: str, main: Callable[[Service], Awaitable[None]]) -> None:
+    """Runs `main`, and goes on serving after it returns, until SIGTERM."""
+    handler = logging.StreamHandler()
+    handler.addFilter(_add_trace_id)
+    logging.basicConfig(
+        level=logging.INFO,
+        format="%(asctime)s %(levelname)s %(message)s%(trace)s",
+        handlers=[handler],
+    )
+    flush = telemetry.configure(name)
+    try:
+        asyncio.run(_serve(main))
+    except SkerryError as error:
+        # The supervisor shows a service's last line to the operator.
+        sys.exit(str(error))
+    finally:
+        flush()
+
+
+async def _serve(main: Callable[[Service], Awaitable[None]]) -> None:
+    async with AsyncExitStack() as resources:
+        service = Service(resources)
+        await service.health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+
+        async def live() -> None:
+            await main(service)
+            await asyncio.Future()
+
+        life = asyncio.create_task(live())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, life.cancel)
+        await asyncio.wait([life])
+        if not life.cancelled():
+            life.result()
+
+
+def _add_trace_id(record: logging.LogRecord) -> bool:
+    trace_id = telemetry.current_trace_id()
+    record.trace = f" trace={trace_id}" if trace_id else ""
+    return True

@@ -1,0 +1,1 @@
+"""The network service: one namespace per machine, with taps, a firewall and no uplink."""
