@@ -70,7 +70,8 @@ class Machines:
             with telemetry.span("boot"):
                 async with machine.operation("boot", seconds=300):
                     await self.driver.boot(machine.jail, shape)
-                    await agent.wake(machine, {})
+                    size_bytes = self._layout.disk(id).stat().st_size
+                    await agent.wake(machine, {}, grow_to_bytes=size_bytes)
                     await agent.settle(machine)
 
     async def restore(self, id: str, snapshot_id: str, env: Mapping[str, str]) -> None:
@@ -130,7 +131,9 @@ class Machines:
             try:
                 with telemetry.span("vmm_start"):
                     jail.furnish(guest, disk)
-                    machine = self._machines[id] = Machine(self.driver, jail, self._cgroup(id), shape)
+                    machine = self._machines[id] = Machine(
+                        self.driver, jail, self._cgroup(id), shape
+                    )
                     await machine.start(snapshot)
                 yield machine
                 record = {"uid": jail.uid, "shape": asdict(shape)}

@@ -1,0 +1,28 @@
+"""Skerry's Python client.
+
+    with Client().create() as sandbox:
+        print(sandbox.run("python3 -c 'print(6 * 7)'").stdout)
+
+`AsyncClient` has the same methods. The logic is written once, as coroutines, in `client`,
+`sandbox` and `process`. `blocking` derives the rest from it.
+"""
+
+from skerry.blocking import Client, Process, Sandbox
+from skerry.client import AsyncClient
+from skerry.errors import SkerryError
+from skerry.process import AsyncProcess, Exit, Output, Result
+from skerry.sandbox import AsyncSandbox, SandboxInfo
+
+__all__ = [
+    "AsyncClient",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "Client",
+    "Exit",
+    "Output",
+    "Process",
+    "Result",
+    "Sandbox",
+    "SandboxInfo",
+    "SkerryError",
+]

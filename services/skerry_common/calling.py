@@ -63,7 +63,7 @@ async def call(
             response: Response = await pending
         except grpc.aio.AioRpcError as error:
             _absorb_spans(error.trailing_metadata(), sent_ns)
-            raise errors.from_rpc(error, "") from None  # type: ignore[arg-type]
+            raise errors.from_rpc(error, "") from None
         _absorb_spans(await pending.trailing_metadata(), sent_ns)
         return response
 
@@ -83,7 +83,7 @@ def naming_failures(peer: str) -> Iterator[None]:
         try:
             yield
         except grpc.aio.AioRpcError as error:
-            raise errors.from_rpc(error, "") from None  # type: ignore[arg-type]
+            raise errors.from_rpc(error, "") from None
     except errors.SkerryError as error:
         if error.reason in (errors.UNREACHABLE, "DEADLINE_EXCEEDED"):
             raise errors.UnavailableError(

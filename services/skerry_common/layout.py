@@ -33,6 +33,16 @@ class Layout:
         return self.home / "services" / service
 
     @property
+    def joined(self) -> Path:
+        """A remote node's identity. Once it is here, a plain `skerry up` joins again."""
+        return self.home / "joined.json"
+
+    @property
+    def doctor(self) -> "Layout":
+        """Where `skerry doctor` works, apart from a stack that may be running."""
+        return Layout(self.home / "doctor")
+
+    @property
     def logs(self) -> Path:
         return self.home / "logs"
 

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_health.v1.health import aio as health  # type: ignore[attr-defined]
+from grpc_health.v1.health import aio as health
 
 from skerry.errors import FailedPreconditionError, SkerryError
 from skerry_common import telemetry
@@ -33,7 +33,7 @@ _OPTIONS = (
 
 
 class Service:
-    """What a service's entry point wires things to. All of it is released when the service stops."""
+    """What a service's entry point wires things to. All is released when the service stops."""
 
     def __init__(self, resources: AsyncExitStack) -> None:
         self.settings = Settings()

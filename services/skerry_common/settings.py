@@ -3,7 +3,6 @@
 import difflib
 import os
 import re
-import socket
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -18,9 +17,6 @@ from skerry import config
 from skerry.errors import InvalidArgumentError, quoted
 from skerry_common.layout import Layout
 
-NODE_NAME = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
-NODE_NAME_RULE = "up to 63 lower-case letters, digits and inner hyphens"
-
 
 def split_address(address: str) -> tuple[str, int]:
     match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9.-]+)):([0-9]{1,5})", address)
@@ -32,17 +28,6 @@ def split_address(address: str) -> tuple[str, int]:
 def _address(text: str) -> str:
     split_address(text)
     return text
-
-
-def _node_name(text: str) -> str:
-    if not NODE_NAME.fullmatch(text):
-        raise ValueError(f"it must be {NODE_NAME_RULE}")
-    return text
-
-
-def _host_label() -> str:
-    label = socket.gethostname().partition(".")[0].lower()
-    return label if NODE_NAME.fullmatch(label) else "local"
 
 
 def _lower(value: object) -> object:
@@ -68,7 +53,6 @@ class Settings(BaseSettings):
     database_url: str | None = None
     controller_listen: Address | None = None
 
-    node_name: Annotated[str, AfterValidator(_node_name)] = Field(default_factory=_host_label)
     node_memory_mib: Positive | None = None
     dataplane_listen: Address = "127.0.0.1:7422"
     dataplane_advertise: Address | None = None

@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Coroutine
 from contextlib import asynccontextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from skerry.errors import SkerryError
@@ -31,7 +31,7 @@ def _finished(task: asyncio.Task[Any]) -> None:
         _log.error("a task failed", exc_info=error)
 
 
-async def all_settled(*work: Awaitable[object]) -> None:
+async def all_settled(*work: Awaitable[Any]) -> None:
     """Like `gather`, but lets everything end before it raises, so that clean-up races nothing."""
     for outcome in await asyncio.gather(*work, return_exceptions=True):
         if isinstance(outcome, BaseException):
@@ -44,29 +44,12 @@ class KeyedLock:
     def __init__(self) -> None:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
+    def is_held(self, key: str) -> bool:
+        lock = self._locks.get(key)
+        return lock is not None and lock.locked()
+
     @asynccontextmanager
     async def __call__(self, key: str) -> AsyncIterator[None]:
         lock = self._locks.setdefault(key, asyncio.Lock())
         async with lock:
             yield
-
-
-class SingleFlight(Generic[T]):
-    """Callers with the same key share one run of the work, which outlives any of them."""
-
-    def __init__(self) -> None:
-        self._running: dict[str, asyncio.Task[T]] = {}
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._running
-
-    async def run(self, key: str, work: Callable[[], Awaitable[T]]) -> T:
-        async def fly() -> T:
-            try:
-                return await work()
-            finally:
-                del self._running[key]
-
-        if key not in self._running:
-            self._running[key] = in_background(fly())
-        return await asyncio.shield(self._running[key])

@@ -109,6 +109,11 @@ def collecting() -> Iterator[trace_pb2.Trace]:
         _collected.reset(token)
 
 
+def gathered() -> trace_pb2.Trace:
+    """What the call being served has gathered. It is whole once the call's task is done."""
+    return _collected.get() or trace_pb2.Trace()
+
+
 def absorb(remote: trace_pb2.Trace, sent_ns: int) -> None:
     """Adds a callee's spans. If its clock puts them outside the call, they are centred in it."""
     collected = _collected.get()

@@ -14,6 +14,8 @@ import grpc
 API = "api.skerry.internal"
 CONTROLLER = "controller.skerry.internal"
 IDENTITY_FILE = "identity.json"
+# The node that shares a machine with the control side. It needs no certificate.
+LOCAL_NODE = "local"
 
 
 def node_name(node: str) -> str:

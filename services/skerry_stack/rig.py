@@ -42,7 +42,7 @@ class Rig:
         return id
 
     async def boot(self, shape: Shape, disk_mib: int | None = None) -> str:
-        id = await self.provision(self.layout.image(self.installation.base_image))
+        id = await self.provision(self.layout.image(self.installation.base_image), disk_mib)
         await self.machines.boot(id, self.installation.guest_image, shape)
         return id
 

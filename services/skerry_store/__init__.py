@@ -1,0 +1,1 @@
+"""PostgreSQL: what users asked for. One module per resource, and the lifecycle that binds them."""

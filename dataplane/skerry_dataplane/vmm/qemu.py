@@ -149,7 +149,7 @@ def _listen(folder: Path) -> socket.socket:
     descriptor = os.open(folder, os.O_PATH)
     try:
         address = f"/proc/self/fd/{descriptor}/{_QMP_SOCKET}"
-        return socket.create_server(address, family=socket.AF_UNIX)  # type: ignore[arg-type]
+        return socket.create_server(address, family=socket.AF_UNIX)
     finally:
         os.close(descriptor)
 

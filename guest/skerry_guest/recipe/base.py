@@ -50,5 +50,13 @@ def build_template(builder: Builder, name: str, packages: Sequence[str]) -> Path
         builder.pack(root, folder / "disk", DISK_MIB, *_FILESYSTEM)
         shutil.rmtree(root)
 
-    inputs = (SUITE, str(DISK_MIB), resolver, hook, *packages, *_LEAN, *_FILESYSTEM)
+    inputs: list[str | Path] = [
+        SUITE,
+        str(DISK_MIB),
+        resolver,
+        hook,
+        *packages,
+        *_LEAN,
+        *_FILESYSTEM,
+    ]
     return builder.cached(name, inputs, build)

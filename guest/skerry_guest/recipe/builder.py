@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 from collections import deque
@@ -14,6 +15,7 @@ from typing import Protocol
 SUITE = "trixie"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 FILES = Path(__file__).parent / "files"
+_PASSWORD = re.compile(r"://[^/@ ]*@")
 
 
 class BuildError(Exception):
@@ -34,6 +36,7 @@ class Builder:
     progress: Progress
     mirror: str | None = None
     proxy: str | None = None
+    before_building: Callable[[], None] = lambda: None
 
     @property
     def log(self) -> Path:
@@ -50,6 +53,7 @@ class Builder:
         folder = self.cache / f"{kind}-{digest.hexdigest()[:16]}"
         if folder.exists():
             return folder
+        self.before_building()
         self.cache.mkdir(parents=True, exist_ok=True)
         with (self.cache / f"{kind}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -67,7 +71,10 @@ class Builder:
         return folder
 
     def run(
-        self, *argv: str | Path, env: Mapping[str, str] | None = None, remedy: str = ""
+        self,
+        *argv: str | Path,
+        env: Mapping[str, str] | None = None,
+        failure: str = "",
     ) -> list[str]:
         """Runs a tool with its output in the log and the progress, and returns its last lines."""
         tail: deque[str] = deque(maxlen=100)
@@ -96,7 +103,10 @@ class Builder:
         if tool.returncode:
             errors = [line for line in tail if line.startswith("E: ")]
             cause = errors[0] if errors else tail[-1] if tail else f"status {tool.returncode}"
-            raise BuildError(f"{argv[0]} failed ({cause}); {remedy}the full log is {self.log}")
+            summary = (failure or f"{argv[0]} failed ({{}})").replace(
+                "{}", _PASSWORD.sub("://", cause)
+            )
+            raise BuildError(f"{summary}; the full log is {self.log}")
         return list(tail)
 
     def bootstrap(
@@ -117,9 +127,11 @@ class Builder:
             f"--keyring={KEYRING}",
             f"--include={','.join(packages)}",
             *options,
-            *(SUITE, root, *([self.mirror] if self.mirror else [])),
+            SUITE,
+            root,
+            *([self.mirror] if self.mirror else []),
             env={**proxies, **(env or {})},
-            remedy="check the network, or set debian_mirror or proxy; ",
+            failure="cannot install Debian ({}); check the network, debian_mirror and proxy",
         )
 
     def pack(self, root: Path, image: Path, size_mib: int, *options: str) -> None:

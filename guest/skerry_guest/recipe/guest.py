@@ -3,6 +3,7 @@
 import lzma
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import skerry_guest
@@ -18,16 +19,22 @@ _BOOT_MODULES = (
     "vmw_vsock_virtio_transport",
 )
 _LIBRARIES = "usr/lib/x86_64-linux-gnu"
+_EXTRACT_DEB = 'dpkg-deb --fsys-tarfile "$1" | tar -x --keep-directory-symlink -C "$2"'
 _SOURCE = Path(skerry_guest.__file__).parent
 
 
 def build_guest(builder: Builder, kernel_package: str = DEFAULT_KERNEL) -> Path:
     """`kernel_package` is a Debian package's name, or the path of a kernel's `.deb` file."""
-    runtime = _fetch_runtime(builder, kernel_package)
+    local = Path(kernel_package) if kernel_package.endswith(".deb") else None
+    if local and not local.is_file():
+        raise BuildError(f"guest_kernel names {local}, which is not a file; correct the setting")
+    sources = (SUITE, *_PACKAGES, local or kernel_package)
     agent = sorted([*_SOURCE.glob("*.py"), *_SOURCE.glob("agent/*.py")])
     scripts = [FILES / name for name in ("start", "load", "modprobe")]
 
     def build(folder: Path) -> None:
+        # Cached apart from the guest, so that a new agent needs no download.
+        runtime = builder.cached("runtime", sources, partial(_fetch, builder, kernel_package))
         builder.progress.step("Packing the guest's kernel and tools drive")
         (vmlinuz,) = runtime.glob("boot/vmlinuz-*")
         (folder / "kernel").write_bytes(kernel.unpack(vmlinuz.read_bytes()))
@@ -38,29 +45,20 @@ def build_guest(builder: Builder, kernel_package: str = DEFAULT_KERNEL) -> Path:
         builder.pack(tools, folder / "tools", size_mib, "-O", "^has_journal", "-i", "16384")
         shutil.rmtree(tools)
 
-    inputs = (runtime.name, Path(__file__), FILES / "init", *agent, *scripts)
+    inputs = (*sources, Path(__file__), FILES / "init", *agent, *scripts)
     return builder.cached("guest", inputs, build)
 
 
-def _fetch_runtime(builder: Builder, kernel_package: str) -> Path:
-    """Kept apart from the guest, so that a new agent needs no download."""
-    local = Path(kernel_package) if kernel_package.endswith(".deb") else None
-    if local and not local.is_file():
-        raise BuildError(f"guest_kernel names {local}, which is not a file; correct the setting")
-
-    def build(folder: Path) -> None:
-        builder.progress.step("Downloading the guest's kernel and Python runtime")
-        builder.bootstrap(folder, "extract", _PACKAGES if local else (*_PACKAGES, kernel_package))
-        if local:
-            (folder / "lib").symlink_to("usr/lib")
-            builder.run("sh", "-c", _EXTRACT_DEB, "sh", local, folder)
-        if len(list(folder.glob("boot/vmlinuz-*"))) != 1:
-            raise BuildError(f"{kernel_package} holds no single kernel; correct guest_kernel")
-
-    return builder.cached("runtime", (SUITE, *_PACKAGES, local or kernel_package), build)
-
-
-_EXTRACT_DEB = 'dpkg-deb --fsys-tarfile "$1" | tar -x --keep-directory-symlink -C "$2"'
+def _fetch(builder: Builder, kernel_package: str, folder: Path) -> None:
+    builder.progress.step("Downloading the guest's kernel and Python runtime")
+    if kernel_package.endswith(".deb"):
+        builder.bootstrap(folder, "extract", _PACKAGES)
+        (folder / "lib").symlink_to("usr/lib")
+        builder.run("sh", "-c", _EXTRACT_DEB, "sh", kernel_package, folder)
+    else:
+        builder.bootstrap(folder, "extract", (*_PACKAGES, kernel_package))
+    if len(list(folder.glob("boot/vmlinuz-*"))) != 1:
+        raise BuildError(f"{kernel_package} holds no single kernel; correct guest_kernel")
 
 
 def _lay_out_tools(
@@ -111,7 +109,9 @@ def _write_initrd(builder: Builder, tools: Path, folder: Path) -> None:
     with (folder / "initrd").open("wb") as initrd:
         subprocess.run(
             [root / "busybox", "cpio", "-o", "-H", "newc"],
-            input="\n".join(str(path.relative_to(root)) for path in sorted(root.rglob("*"))).encode(),
+            input="\n".join(
+                str(path.relative_to(root)) for path in sorted(root.rglob("*"))
+            ).encode(),
             stdout=initrd,
             stderr=subprocess.DEVNULL,
             cwd=root,

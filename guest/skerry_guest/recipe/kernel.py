@@ -19,5 +19,7 @@ def unpack(vmlinuz: bytes) -> bytes:
         if payload.startswith(magic):
             # The kernel's build appends the unpacked size, except where gzip already ends with it.
             stream = payload if tool == "gzip" else payload[:-4]
-            return subprocess.run([tool, "-dc"], input=stream, capture_output=True, check=True).stdout
+            return subprocess.run(
+                [tool, "-dc"], input=stream, capture_output=True, check=True
+            ).stdout
     raise BuildError("the guest kernel is not compressed with zstd, xz or gzip; use one that is")

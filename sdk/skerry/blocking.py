@@ -1,0 +1,116 @@
+"""The blocking API, derived from the async one: same arguments, same documentation, same logic."""
+
+import builtins
+import functools
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from skerry._transport import BlockingTransport, drive
+from skerry.client import AsyncClient
+from skerry.process import AsyncProcess, Exit, Output
+from skerry.sandbox import AsyncSandbox, SandboxInfo
+
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def _wrapped(
+    method: Callable[Concatenate[Any, P], Awaitable[T]], wrap: Callable[[T], U]
+) -> Callable[Concatenate[Any, P], U]:
+    @functools.wraps(method, assigned=("__name__", "__doc__"))
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> U:
+        return wrap(drive(method(self._inner, *args, **kwargs)))
+
+    return call
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Awaitable[T]],
+) -> Callable[Concatenate[Any, P], T]:
+    return _wrapped(method, lambda result: result)
+
+
+class Process:
+    """A command that runs in a sandbox. One thread may write to it while another reads."""
+
+    def __init__(self, inner: AsyncProcess) -> None:
+        self.id = inner.id
+        self.pid = inner.pid
+        self._inner = inner
+
+    write = _blocking(AsyncProcess.write)
+    close_stdin = _blocking(AsyncProcess.close_stdin)
+    signal = _blocking(AsyncProcess.signal)
+    communicate = _blocking(AsyncProcess.communicate)
+
+    @property
+    def exit(self) -> Exit | None:
+        """Set once the output has been read to its end."""
+        return self._inner.exit
+
+    def output(self) -> Iterator[Output]:
+        """Yields output as it comes, until the command ends. A second call continues the first."""
+        pieces = self._inner.output()
+        try:
+            while piece := drive(anext(pieces, None)):
+                yield piece
+        finally:
+            drive(pieces.aclose())
+
+
+class Sandbox:
+    """As a context manager, it deletes itself at the end of the block."""
+
+    def __init__(self, inner: AsyncSandbox) -> None:
+        self.id = inner.id
+        self._inner = inner
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    run = _blocking(AsyncSandbox.run)
+    start = _wrapped(AsyncSandbox.start, Process)
+    refresh = _blocking(AsyncSandbox.refresh)
+    delete = _blocking(AsyncSandbox.delete)
+
+    @property
+    def info(self) -> SandboxInfo:
+        return self._inner.info
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.delete()
+
+
+def _sandboxes(found: builtins.list[AsyncSandbox]) -> builtins.list[Sandbox]:
+    return [Sandbox(each) for each in found]
+
+
+class _NeverSuspendingClient(AsyncClient):
+    _transport_type = BlockingTransport
+
+
+class Client:
+    """With no arguments it uses `SKERRY_URL` and `SKERRY_API_KEY`, or this machine's own stack.
+
+    Threads may share one.
+    """
+
+    def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
+        self._inner = _NeverSuspendingClient(url, api_key)
+
+    create = _wrapped(AsyncClient.create, Sandbox)
+    get = _wrapped(AsyncClient.get, Sandbox)
+    list = _wrapped(AsyncClient.list, _sandboxes)
+    trace = _blocking(AsyncClient.trace)
+    nodes = _blocking(AsyncClient.nodes)
+    close = _blocking(AsyncClient.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

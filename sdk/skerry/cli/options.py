@@ -1,0 +1,96 @@
+"""Options that several commands share, and the spellings that people type into them."""
+
+import os
+import re
+from fractions import Fraction
+from typing import Annotated
+
+from typer import Argument, Option
+
+from skerry import Client, Sandbox
+from skerry.errors import InvalidArgumentError, quoted
+
+_MIB_PER_UNIT = {"": 1, "m": 1, "g": 1024, "t": 1024 * 1024}
+_SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_NUMBER = r"([0-9]{1,12}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})"
+
+SandboxName = Annotated[str, Argument(metavar="ID", help="A sandbox's id or name.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Name = Annotated[str | None, Option(help="A name that works wherever the id does.")]
+Template = Annotated[str | None, Option(help="The template to start from. [default: base]")]
+Vcpus = Annotated[int | None, Option("--vcpus", "--cpus", help="Virtual CPUs. [default: 1]")]
+Memory = Annotated[str | None, Option(metavar="SIZE", help="Such as 2G. [default: 512M]")]
+Disk = Annotated[str | None, Option(metavar="SIZE", help="Such as 20G. [default: 8G]")]
+Env = Annotated[
+    list[str] | None,
+    Option("--env", "-e", metavar="K=V", help="Set a variable, or with K alone pass it on."),
+]
+Labels = Annotated[list[str] | None, Option("--label", "-l", metavar="K=V", help="A label.")]
+
+
+def create_sandbox(
+    name: str | None,
+    template: str | None,
+    vcpus: int | None,
+    memory: str | None,
+    disk: str | None,
+    env: list[str] | None,
+    labels: list[str] | None,
+    request_id: str | None = None,
+) -> Sandbox:
+    # The API reads 0 as "the default", which is not what someone who types it means.
+    if vcpus == 0:
+        raise InvalidArgumentError("--vcpus cannot be 0; give 1 or more")
+    sizes = parse_size("--memory", memory), parse_size("--disk", disk)
+    return Client().create(
+        name=name,
+        template=template,
+        vcpus=vcpus,
+        memory_mib=sizes[0],
+        disk_mib=sizes[1],
+        env=parse_env(env),
+        labels=parse_pairs("--label", labels),
+        request_id=request_id,
+    )
+
+
+def parse_size(option: str, text: str | None) -> int | None:
+    """In MiB. Units are binary however they are spelt, and a bare number is MiB."""
+    if text is None:
+        return None
+    match = re.fullmatch(rf"{_NUMBER} *(?:([mgt])i?b?)?", text.strip().lower())
+    mib = Fraction(match[1]) * _MIB_PER_UNIT[match[2] or ""] if match else Fraction(0)
+    if not 1 <= mib < 2**31:
+        raise InvalidArgumentError(
+            f"{option} cannot be {quoted(text)}; give a size like 512M or 2G"
+        )
+    return round(mib)
+
+
+def parse_duration(option: str, text: str | None) -> float | None:
+    """In seconds, which is also what a bare number is."""
+    if text is None:
+        return None
+    spelt, part = re.sub(r"(?<=[0-9.])$", "s", text.strip().lower()), rf"{_NUMBER} *(ms|[smhd]) *"
+    if not re.fullmatch(f"(?:{part})+", spelt):
+        raise InvalidArgumentError(
+            f"{option} cannot be {quoted(text)}; give a time like 30s, 5m or 1h30m"
+        )
+    return sum(float(n) * _SECONDS_PER_UNIT[unit] for n, unit in re.findall(part, spelt))
+
+
+def parse_env(items: list[str] | None) -> dict[str, str]:
+    filled = [
+        f"{item}={os.environ[item]}" if "=" not in item and item in os.environ else item
+        for item in items or ()
+    ]
+    return parse_pairs("--env", filled)
+
+
+def parse_pairs(option: str, items: list[str] | None) -> dict[str, str]:
+    pairs = {}
+    for item in items or ():
+        key, equals, pairs[key] = item.partition("=")
+        if not (key and equals):
+            raise InvalidArgumentError(f"{option} cannot be {quoted(item)}; give KEY=VALUE")
+    return pairs

@@ -1,0 +1,36 @@
+"""How the CLI shows things. Text that came from a user or a guest never drives the terminal."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from skerry.errors import printable
+
+EMULATION_NOTE = "emulated: about ten times slower than Firecracker, and not a security boundary"
+
+
+def complain(problem: object) -> None:
+    print(f"skerry: {printable(str(problem), 2000)}", file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=datetime.isoformat))
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """Plain columns that are never wrapped or cut, so that they can be piped and copied."""
+    cells = [[printable(str(cell), 2000) or "-" for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(
+            "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        )
+
+
+def describe_vmm(vmm: str) -> str:
+    return f"qemu ({EMULATION_NOTE})" if vmm == "qemu" else vmm
+
+
+def describe_size(mib: int) -> str:
+    return f"{mib // 1024} GiB" if mib % 1024 == 0 else f"{mib} MiB"

@@ -1,0 +1,98 @@
+"""create, ls, get and rm."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from skerry import Client, SandboxInfo, SkerryError
+from skerry.cli import options
+from skerry.cli.output import complain, describe_size, describe_vmm, print_json, print_table
+from skerry.errors import NotFoundError
+
+app = typer.Typer()
+
+
+@app.command()
+def create(
+    name: options.Name = None,
+    template: options.Template = None,
+    vcpus: options.Vcpus = None,
+    memory: options.Memory = None,
+    disk: options.Disk = None,
+    env: options.Env = None,
+    labels: options.Labels = None,
+    request_id: Annotated[
+        str | None, typer.Option(help="A repeat with this value gives the same sandbox.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Create a sandbox, and print its id."""
+    sandbox = options.create_sandbox(name, template, vcpus, memory, disk, env, labels, request_id)
+    if as_json:
+        print_json(asdict(sandbox.info))
+    else:
+        print(sandbox.id)
+
+
+@app.command()
+def ls(
+    labels: options.Labels = None,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only the ids.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """List sandboxes, newest first. With labels, only those that have them all."""
+    found = [each.info for each in Client().list(labels=options.parse_pairs("--label", labels))]
+    if as_json:
+        print_json([asdict(info) for info in found])
+    elif quiet:
+        print_table([info.id] for info in found)
+    else:
+        columns = ("id", "name", "state", "template", "vcpus", "memory", "node", "created")
+        rows = ([_describe(info)[column] for column in columns] for info in found)
+        print_table([[column.upper() for column in columns], *rows])
+
+
+@app.command()
+def get(sandbox: options.SandboxName, as_json: options.Json = False) -> None:
+    """Show a sandbox."""
+    info = Client().get(sandbox).info
+    if as_json:
+        print_json(asdict(info))
+    else:
+        print_table(row for row in _describe(info).items() if row[1])
+
+
+@app.command()
+def rm(
+    sandboxes: Annotated[list[str], typer.Argument(metavar="ID...", help="Ids or names.")],
+    force: Annotated[bool, typer.Option("--force", "-f", help="Ignore missing ones.")] = False,
+) -> None:
+    """Delete sandboxes and their disks."""
+    client, failed = Client(), False
+    for sandbox in sandboxes:
+        try:
+            client.get(sandbox).delete()
+        except SkerryError as error:
+            if not (force and isinstance(error, NotFoundError)):
+                complain(error)
+                failed = True
+    raise typer.Exit(int(failed))
+
+
+def _describe(info: SandboxInfo) -> dict[str, object]:
+    return {
+        "id": info.id,
+        "name": info.name,
+        "state": info.state,
+        "failure": info.failure,
+        "template": info.template,
+        "vcpus": info.vcpus,
+        "memory": describe_size(info.memory_mib),
+        "disk": describe_size(info.disk_mib),
+        "labels": " ".join(f"{key}={value}" for key, value in info.labels.items()),
+        "env": " ".join(info.env),
+        "node": info.node,
+        "vmm": describe_vmm(info.vmm),
+        "created": f"{info.create_time.astimezone():%Y-%m-%d %H:%M:%S}",
+    }

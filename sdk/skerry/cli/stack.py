@@ -1,0 +1,157 @@
+"""The operator's commands. Each imports `skerry_stack` when it runs, so no other command pays."""
+
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from google.protobuf.json_format import MessageToDict
+
+from skerry import Client, SkerryError, config
+from skerry.cli import options
+from skerry.cli.output import complain, describe_size, describe_vmm, print_json, print_table
+from skerry.v1.node_pb2 import Node
+
+app = typer.Typer()
+node_app = typer.Typer(no_args_is_help=True, help="The machines that run sandboxes.")
+app.add_typer(node_app, name="node")
+
+
+@app.command()
+def setup() -> None:
+    """Build the guest and the base template, and fetch Firecracker where KVM works."""
+    from skerry_stack import operations
+
+    operations.setup()
+
+
+@app.command()
+def doctor(as_json: options.Json = False) -> None:
+    """Check this machine, and prove its VMM with a real boot, snapshot and restore."""
+    from skerry_stack import doctor
+
+    checks = doctor.examine()
+    if as_json:
+        print_json([asdict(check) for check in checks])
+    else:
+        print_table(("ok" if check.ok else "FAILED", check.name, check.detail) for check in checks)
+    raise typer.Exit(0 if all(check.ok for check in checks) else 1)
+
+
+@app.command()
+def up(
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once it is up.")] = False,
+    join: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Be a node of another stack: see `skerry node add`."),
+    ] = None,
+    no_node: Annotated[
+        bool, typer.Option("--no-node", help="Run the control side alone, for remote nodes.")
+    ] = False,
+) -> None:
+    """Start the services, after building whatever is missing."""
+    from skerry_stack import operations
+
+    operations.up(detach=detach, join=join, no_node=no_node)
+
+
+@app.command()
+def down() -> None:
+    """Stop the services and every VM. Running sandboxes are lost, and show as failed."""
+    from skerry_stack import operations
+
+    operations.down()
+
+
+@app.command()
+def status(as_json: options.Json = False) -> None:
+    """Show the services and the nodes. Exits with 0 only if all is well."""
+    from skerry_stack import status
+
+    local = status.read(config.home())
+    nodes, problem = [], local.problem() if local else ""
+    if not local or local.url:
+        try:
+            nodes = Client().nodes()
+            if not any(node.connected for node in nodes):
+                problem = problem or "no node is connected, so no sandbox can be created"
+        except SkerryError as error:
+            problem = problem or str(error)
+    if as_json:
+        services = [asdict(service) for service in local.services] if local else []
+        summary = {"ok": not problem, "problem": problem, "url": local.url if local else None}
+        print_json({**summary, "services": services, "nodes": _as_dicts(nodes)})
+    else:
+        if local:
+            print(f"Skerry runs from {config.home()}", f"at {local.url}\n" if local.url else "\n")
+            rows = ((s.name, s.state, s.pid or "", s.restarts) for s in local.services)
+            print_table([("SERVICE", "STATE", "PID", "RESTARTS"), *rows])
+            print()
+        if nodes:
+            _print_nodes(nodes)
+        if problem:
+            complain(problem)
+    raise typer.Exit(1 if problem else 0)
+
+
+@app.command()
+def env(as_json: options.Json = False) -> None:
+    """Print the lines that point a client at this stack: eval "$(skerry env)"."""
+    connection = config.find()
+    variables = {"SKERRY_URL": connection.url, "SKERRY_API_KEY": connection.api_key}
+    if as_json:
+        print_json(variables)
+    else:
+        for name, value in variables.items():
+            print(f"export {name}={shlex.quote(value)}")
+
+
+@node_app.command(name="ls")
+def list_nodes(as_json: options.Json = False) -> None:
+    """List the nodes."""
+    nodes = Client().nodes()
+    if as_json:
+        print_json(_as_dicts(nodes))
+    else:
+        _print_nodes(nodes)
+
+
+@node_app.command(name="add")
+def add_node(
+    name: str,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    controller: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="Where the node dials. [default: controller_listen]"
+        ),
+    ] = None,
+) -> None:
+    """Write the file with which another machine joins: `skerry up --join FILE`. Keep it secret."""
+    from skerry_stack import operations
+
+    operations.add_node(name, output, controller)
+
+
+def _as_dicts(nodes: list[Node]) -> list[dict[str, object]]:
+    return [
+        MessageToDict(
+            node, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+        )
+        for node in nodes
+    ]
+
+
+def _print_nodes(nodes: list[Node]) -> None:
+    rows = (
+        (
+            node.name,
+            "connected" if node.connected else "disconnected",
+            node.vcpus,
+            describe_size(node.memory_mib),
+            describe_vmm(node.vmm),
+        )
+        for node in nodes
+    )
+    print_table([("NODE", "STATE", "VCPUS", "MEMORY", "VMM"), *rows])

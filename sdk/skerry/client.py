@@ -1,0 +1,95 @@
+"""The way in: create, find and list."""
+
+import builtins
+import uuid
+from collections.abc import Mapping
+from typing import Any, Self
+
+from skerry import config
+from skerry._transport import AsyncTransport, Transport, build
+from skerry.sandbox import AsyncSandbox
+from skerry.v1 import node_pb2, sandbox_pb2, trace_pb2
+
+
+class AsyncClient:
+    """With no arguments it uses `SKERRY_URL` and `SKERRY_API_KEY`, or this machine's own stack."""
+
+    _transport_type: type[Transport] = AsyncTransport
+
+    def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
+        self._transport = self._transport_type(config.find(url, api_key))
+
+    async def create(
+        self,
+        *,
+        name: str | None = None,
+        template: str | None = None,
+        vcpus: int | None = None,
+        memory_mib: int | None = None,
+        disk_mib: int | None = None,
+        env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        request_id: str | None = None,
+    ) -> AsyncSandbox:
+        """Returns a sandbox that can run a command. As a context manager, it deletes itself.
+
+        A second create with the same `request_id` returns the same sandbox.
+        """
+        sandbox = build(
+            sandbox_pb2.Sandbox,
+            name=name,
+            template=template,
+            vcpus=vcpus,
+            memory_mib=memory_mib,
+            disk_mib=disk_mib,
+            env=env and dict(env),
+            labels=labels and dict(labels),
+        )
+        request = build(
+            sandbox_pb2.CreateSandboxRequest,
+            sandbox=sandbox,
+            request_id=request_id or str(uuid.uuid4()),
+        )
+        created = await self._transport.call_repeating("CreateSandbox", request)
+        return AsyncSandbox(self._transport, created)
+
+    async def get(self, sandbox: str) -> AsyncSandbox:
+        """Finds a sandbox by its id or its name."""
+        request = build(sandbox_pb2.GetSandboxRequest, sandbox=sandbox)
+        found = await self._transport.call_repeating("GetSandbox", request)
+        return AsyncSandbox(self._transport, found)
+
+    async def list(self, *, labels: Mapping[str, str] | None = None) -> list[AsyncSandbox]:
+        """Returns the sandboxes that have all of `labels`, newest first, from every page."""
+        request = build(sandbox_pb2.ListSandboxesRequest, labels=labels and dict(labels))
+        found = await self._every_page("ListSandboxes", request, "sandboxes")
+        return [AsyncSandbox(self._transport, sandbox) for sandbox in found]
+
+    async def trace(self, sandbox: str) -> trace_pb2.Trace:
+        """Returns the spans of a sandbox's create. By id, it works after the sandbox is deleted."""
+        request = build(sandbox_pb2.GetSandboxTraceRequest, sandbox=sandbox)
+        trace: trace_pb2.Trace = await self._transport.call_repeating("GetSandboxTrace", request)
+        return trace
+
+    async def nodes(self) -> builtins.list[node_pb2.Node]:
+        """Returns the machines that run sandboxes."""
+        return await self._every_page("ListNodes", node_pb2.ListNodesRequest(), "nodes")
+
+    async def close(self) -> None:
+        """Closes the connection. Sandboxes go on running."""
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _every_page(self, method: str, request: Any, field: str) -> builtins.list[Any]:
+        items = []
+        while True:
+            page = await self._transport.call_repeating(method, request)
+            items.extend(getattr(page, field))
+            if not page.next_page_token:
+                return items
+            request.page_token = page.next_page_token

@@ -1,0 +1,1 @@
+"""The public API: checks keys and requests, records intent, and relays calls to guests."""

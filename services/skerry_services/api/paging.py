@@ -1,0 +1,57 @@
+"""Pages. A token names the last item seen, so creates and deletes never shift a listing."""
+
+import base64
+import re
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from google.protobuf.message import Message
+
+from skerry import limits
+from skerry.errors import InvalidArgumentError
+from skerry_common import ids
+
+Item = TypeVar("Item", bound=Message)
+
+# Half of what a gRPC client accepts by default.
+_MAX_PAGE_BYTES = 2 << 20
+
+
+class Page:
+    """`query` is whatever else decides the listing, and must not change between its pages."""
+
+    def __init__(self, size: int, token: str, query: object) -> None:
+        if size < 0:
+            raise InvalidArgumentError(f"page_size cannot be {size}; give 0 or more")
+        self._size = min(size or limits.DEFAULT_PAGE_SIZE, limits.MAX_PAGE_SIZE)
+        self._seal = ids.derived("page", query)
+        self.after = self._open(token) if token else ""
+
+    @property
+    def fetch(self) -> int:
+        """One more than fits, to learn whether another page follows."""
+        return self._size + 1
+
+    def cut(self, fetched: Sequence[Item], key: Callable[[Item], str]) -> tuple[list[Item], str]:
+        """Returns the page's items and the next page's token."""
+        items: list[Item] = []
+        size_bytes = 0
+        for item in fetched:
+            size_bytes += item.ByteSize()
+            if len(items) == self._size or (items and size_bytes > _MAX_PAGE_BYTES):
+                token = f"{self._seal}/{key(items[-1])}"
+                return items, base64.urlsafe_b64encode(token.encode()).decode()
+            items.append(item)
+        return items, ""
+
+    def _open(self, token: str) -> str:
+        try:
+            seal, _, after = base64.urlsafe_b64decode(token).decode().partition("/")
+        except ValueError:
+            seal = after = ""
+        if seal != self._seal or not re.fullmatch("[a-z0-9-]{1,63}", after):
+            raise InvalidArgumentError(
+                "page_token is not from this listing; keep the filter the same, or start again",
+                "BAD_PAGE_TOKEN",
+            )
+        return after

@@ -1,0 +1,60 @@
+"""Chooses a node for a sandbox, or says exactly why none will do."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from skerry.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+    UnavailableError,
+    quoted,
+)
+from skerry_store.sandboxes import Spec
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    vcpus: int
+    memory_mib: int
+    disk_mib: int
+    free_memory_mib: int
+    # The smallest disk of each template that the node holds.
+    templates: Mapping[str, int]
+
+
+def choose(spec: Spec, nodes: Sequence[Candidate]) -> Candidate:
+    """Of the nodes that fit, the one with the most free memory."""
+    if not nodes:
+        raise UnavailableError("no node is connected; see `skerry status`", "NO_NODE")
+    known = sorted({name for node in nodes for name in node.templates})
+    nodes = [node for node in nodes if spec.template in node.templates]
+    if not nodes:
+        raise NotFoundError(
+            f"template {quoted(spec.template)} does not exist; choose from: {', '.join(known)}",
+            "TEMPLATE_NOT_FOUND",
+        )
+    smallest = min(node.templates[spec.template] for node in nodes)
+    nodes = [node for node in nodes if node.templates[spec.template] <= spec.disk_mib]
+    if not nodes:
+        raise InvalidArgumentError(
+            f"disk_mib cannot be {spec.disk_mib}; this template needs at least {smallest}",
+            "OUT_OF_LIMITS",
+        )
+    for size in ("vcpus", "memory_mib", "disk_mib"):
+        wanted, largest = getattr(spec, size), max(getattr(node, size) for node in nodes)
+        if wanted > largest:
+            raise FailedPreconditionError(
+                f"no node can give {size}={wanted}; ask for at most {largest}", "NO_NODE_FITS"
+            )
+        nodes = [node for node in nodes if getattr(node, size) >= wanted]
+    best = max(nodes, key=lambda node: (node.free_memory_mib, node.name))
+    if best.free_memory_mib < spec.memory_mib:
+        raise ResourceExhaustedError(
+            f"no node has {spec.memory_mib} MiB of memory free (the most is "
+            f"{max(best.free_memory_mib, 0)}); delete a sandbox or ask for less",
+            "NO_CAPACITY",
+        )
+    return best

@@ -1,0 +1,63 @@
+import asyncio
+import os
+
+from skerry.internal.v1 import dataplane_pb2, template_pb2, volume_pb2
+from skerry.internal.v1.controller_pb2 import Hello
+from skerry.internal.v1.template_pb2_grpc import TemplateServiceStub
+from skerry.v1.node_pb2 import Node
+from skerry_common import serving, tls
+from skerry_common.calling import START_SECONDS, call, dial, dial_tls
+from skerry_common.workers import Workers, call_dataplane, call_volume
+from skerry_services.vm.link import Link
+from skerry_services.vm.manifests import Manifests
+from skerry_services.vm.sandboxes import Sandboxes
+
+# What is left for the services, PostgreSQL and the VMMs' own needs.
+_RESERVED_FRACTION = 0.15
+
+
+def default_memory_mib() -> int:
+    total_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+    return int(total_mib * (1 - _RESERVED_FRACTION))
+
+
+async def main(service: serving.Service) -> None:
+    layout, settings = service.layout, service.settings
+    await service.listen_locally("vm")
+    workers, templates = Workers(layout), TemplateServiceStub(dial(layout.address("template")))
+    listing = await call(
+        templates.ListTemplates,
+        template_pb2.ListTemplatesRequest(),
+        peer="the node's template service",
+        patience_seconds=START_SECONDS,
+    )
+    vmm = await call_dataplane(workers.dataplane.GetVmm, dataplane_pb2.GetVmmRequest())
+    pool = await call_volume(workers.volume.GetPool, volume_pb2.GetPoolRequest())
+    identity = tls.Identity.read(layout.state("vm"))
+    description = Hello(
+        node=Node(
+            name=identity.node if identity else tls.LOCAL_NODE,
+            vmm=vmm.name,
+            vcpus=len(os.sched_getaffinity(0)),
+            memory_mib=settings.node_memory_mib or default_memory_mib(),
+            disk_mib=pool.size_mib,
+            templates=[template.name for template in listing.templates],
+        ),
+        dataplane_address=settings.dataplane_advertise or settings.dataplane_listen,
+        templates=listing.templates,
+    )
+    channel = (
+        dial_tls(identity.controller, identity, tls.CONTROLLER)
+        if identity
+        else dial(layout.address("nodes"))
+    )
+    sandboxes = Sandboxes(Manifests(layout.state("vm") / "sandboxes"), workers, templates)
+
+    async def join() -> None:
+        await sandboxes.synchronised.wait()
+        await Link(channel, description, sandboxes, service.ready).stay_joined()
+
+    await asyncio.gather(sandboxes.watch(), sandboxes.repair(), join())
+
+
+serving.run("vm", main)

@@ -1,0 +1,90 @@
+"""The node's end of its stream to the controller."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import grpc
+from tenacity import retry, retry_if_exception_type, wait_random
+
+from skerry import errors
+from skerry.internal.v1 import controller_pb2 as pb
+from skerry.internal.v1.common_pb2 import Failure
+from skerry.internal.v1.controller_pb2_grpc import NodeStreamServiceStub
+from skerry_common import telemetry
+from skerry_common.interceptor import explaining_failures
+from skerry_common.tasks import in_background
+from skerry_services.vm.sandboxes import Sandboxes
+
+_log = logging.getLogger(__name__)
+
+
+class Link:
+    def __init__(
+        self,
+        channel: grpc.aio.Channel,
+        description: pb.Hello,
+        sandboxes: Sandboxes,
+        on_welcome: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._controller = NodeStreamServiceStub(channel)
+        self._description = description
+        self._sandboxes = sandboxes
+        self._on_welcome = on_welcome
+        self._last_complaint = ""
+
+    @retry(retry=retry_if_exception_type(errors.UnavailableError), wait=wait_random(0.05, 0.3))
+    async def stay_joined(self) -> None:
+        """Losing the controller harms no sandbox: the next hello makes up for what it missed."""
+        # The queue holds one result per command in flight, and at most one report per sandbox.
+        outbox: asyncio.Queue[pb.JoinRequest] = asyncio.Queue()
+        hello = pb.Hello(sandboxes=self._sandboxes.reports())
+        hello.MergeFrom(self._description)
+        outbox.put_nowait(pb.JoinRequest(hello=hello))
+        self._sandboxes.on_report = lambda report: outbox.put_nowait(pb.JoinRequest(report=report))
+        stream = self._controller.Join(_drain(outbox))
+        try:
+            async for message in stream:
+                if message.HasField("welcome"):
+                    _log.info("joined the controller as node %s", hello.node.name)
+                    self._last_complaint = ""
+                    await self._on_welcome()
+                else:
+                    in_background(self._obey(message.command, outbox))
+            complaint = "it closed the stream"
+        except grpc.aio.AioRpcError as error:
+            complaint = error.details() or error.code().name
+        finally:
+            stream.cancel()
+        if complaint != self._last_complaint:
+            self._last_complaint = complaint
+            _log.warning("cannot join the controller: %s", complaint)
+        raise errors.UnavailableError(complaint)
+
+    async def _obey(self, command: pb.Command, outbox: asyncio.Queue[pb.JoinRequest]) -> None:
+        result, kind = pb.CommandResult(sequence=command.sequence), command.WhichOneof("command")
+        with telemetry.collecting() as spans:
+            try:
+                with (
+                    telemetry.span(f"{kind}_sandbox", command.trace_context),
+                    explaining_failures(),
+                ):
+                    if kind == "start":
+                        await self._sandboxes.start(command.start)
+                    elif kind == "remove":
+                        await self._sandboxes.remove(command.remove.sandbox_id)
+                    else:
+                        raise errors.FailedPreconditionError(
+                            "the node is older than the controller; upgrade it"
+                        )
+            except errors.SkerryError as error:
+                result.failure.CopyFrom(
+                    Failure(code=error.code.name, reason=error.reason, message=str(error))
+                )
+        result.trace.CopyFrom(spans)
+        outbox.put_nowait(pb.JoinRequest(result=result))
+
+
+async def _drain(outbox: asyncio.Queue[pb.JoinRequest]) -> AsyncIterator[pb.JoinRequest]:
+    while True:
+        yield await outbox.get()

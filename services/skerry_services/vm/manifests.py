@@ -1,0 +1,63 @@
+"""The node's own record of its sandboxes, one file each. It is all that a restart has to go on."""
+
+import json
+from dataclasses import asdict, dataclass
+from enum import StrEnum, auto
+from pathlib import Path
+
+from skerry.errors import FailedPreconditionError
+from skerry_common import files, ids
+
+_FORMAT = 1
+
+
+class Phase(StrEnum):
+    STARTING = auto()
+    RUNNING = auto()
+    # Its VM has ended, and its jail and namespace are yet to be removed.
+    FAILING = auto()
+    FAILED = auto()
+    REMOVING = auto()
+
+
+@dataclass(frozen=True)
+class Manifest:
+    id: str
+    generation: int
+    memory_mib: int
+    phase: Phase
+    failure: str = ""
+
+
+class Manifests:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(exist_ok=True)
+        self._all = {path.stem: _read(path) for path in folder.glob("*.json")}
+
+    def get(self, id: str) -> Manifest | None:
+        return self._all.get(id)
+
+    def in_phase(self, *phases: Phase) -> list[Manifest]:
+        return [manifest for manifest in self._all.values() if manifest.phase in phases]
+
+    def put(self, manifest: Manifest) -> None:
+        """Not flushed: a power cut ends every VM, and the controller knows which disks exist."""
+        self._all[ids.checked(manifest.id)] = manifest
+        content = json.dumps({"format": _FORMAT, **asdict(manifest)})
+        files.write_atomically(self._folder / f"{manifest.id}.json", content.encode())
+
+    def remove(self, id: str) -> None:
+        (self._folder / f"{ids.checked(id)}.json").unlink(missing_ok=True)
+        self._all.pop(id, None)
+
+
+def _read(path: Path) -> Manifest:
+    try:
+        fields = json.loads(path.read_bytes())
+    except ValueError:
+        # Generation 0 is no placement's, which tells the controller that this is all that is known.
+        return Manifest(path.stem, 0, 0, Phase.FAILING, "its node lost power")
+    if fields.pop("format") != _FORMAT:
+        raise FailedPreconditionError(f"{path} was written by a newer Skerry; upgrade this node")
+    return Manifest(**{**fields, "phase": Phase(fields["phase"])})

@@ -1,0 +1,170 @@
+"""What `skerry setup`, `up`, `down` and `node add` do."""
+
+import asyncio
+import os
+import select
+import signal
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from skerry import config
+from skerry.cli.output import describe_vmm
+from skerry.errors import FailedPreconditionError, InvalidArgumentError, quoted
+from skerry_common import files, tls
+from skerry_common import settings as settings_file
+from skerry_common.layout import Layout
+from skerry_common.settings import Settings, split_address
+from skerry_stack import access, authority, daemon, postgres, prerequisites, status
+from skerry_stack.install import install, prepare_home
+from skerry_stack.progress import showing_steps
+from skerry_stack.supervisor import Plan, Supervisor, exclusively
+from skerry_stack.sweep import sweep
+
+_STOP_SECONDS = 120
+_ANY_ADDRESS = ("0.0.0.0", "::")
+
+
+def setup() -> None:
+    settings = _as_root()
+    vmm, _ = prerequisites.choose_vmm(settings)
+    with showing_steps() as steps:
+        install(settings, vmm, steps)
+    _say(f"The guest and the base template are ready in {settings.cache}.")
+
+
+def up(*, detach: bool, join: Path | None, no_node: bool) -> None:
+    settings = _as_root()
+    if running := status.read(settings.home):
+        if running.state != "running":
+            raise FailedPreconditionError(f"the stack is {running.state}; wait for it to finish")
+        if running.url:
+            access.publish(settings.layout, running.url)
+        _say("Skerry was already running, and keeps the settings that it started with.")
+        _announce(settings)
+        return
+    identity = _node_identity(settings, join)
+    if identity and no_node:
+        raise InvalidArgumentError("--no-node cannot be used on a node that joins with --join")
+    _check_before_building(settings, identity, no_node)
+    with ExitStack() as display:
+        steps = display.enter_context(showing_steps())
+        plan = Plan(
+            None if no_node else install(settings, _vmm(settings, identity), steps), identity
+        )
+        prepare_home(settings.home)
+        steps.step("Starting the services")
+
+        def on_ready() -> None:
+            display.close()
+            if identity:
+                files.write_atomically(settings.layout.joined, identity.serialize(), durable=True)
+            _announce(settings)
+
+        if detach:
+            daemon.start(settings, plan)
+            on_ready()
+        else:
+            asyncio.run(Supervisor(settings, plan).run(on_ready))
+
+
+def down() -> None:
+    prerequisites.check_machine()
+    # The rest of the settings are not read, so that a mistake in them cannot prevent a stop.
+    layout = Layout(config.home())
+    running = status.read(layout.home)
+    if running:
+        _terminate(running.pid)
+    # A supervisor sweeps as it stops. One that was killed has not.
+    if layout.home.exists():
+        with exclusively(layout):
+            sweep(layout)
+    else:
+        sweep(layout)
+    sweep(layout.doctor)
+    _say("Skerry has stopped." if running else f"Skerry was not running from {layout.home}.")
+
+
+def add_node(name: str, output: Path, controller: str | None) -> None:
+    settings = _as_root()
+    controller = controller or settings.controller_listen
+    if controller is None:
+        raise FailedPreconditionError(
+            f"the controller takes no remote nodes; set controller_listen in "
+            f"{settings.home / 'skerry.toml'}, and restart the stack"
+        )
+    try:
+        host, _ = split_address(controller)
+    except ValueError as error:
+        raise InvalidArgumentError(
+            f"--controller cannot be {quoted(controller)}: {error}"
+        ) from None
+    if host in _ANY_ADDRESS:
+        raise InvalidArgumentError(f"a node cannot dial {controller}; give --controller HOST:PORT")
+    prepare_home(settings.home)
+    identity = authority.issue_for_node(settings.layout, name, controller)
+    files.write_atomically(output, identity.serialize(), owner=int(os.environ.get("SUDO_UID", 0)))
+    _say(f"Copy {output} to the node, and there run: sudo skerry up --detach --join {output.name}")
+
+
+def _as_root() -> Settings:
+    prerequisites.check_machine()
+    return settings_file.load()
+
+
+def _node_identity(settings: Settings, join: Path | None) -> tls.Identity | None:
+    if join is None and not settings.layout.joined.exists():
+        return None
+    # The other controller would know none of this stack's sandboxes, and remove them all.
+    if settings.layout.state("controller").exists():
+        raise FailedPreconditionError(
+            f"{settings.home} is the home of a control side; give the node another SKERRY_HOME"
+        )
+    return authority.read_node_identity(join or settings.layout.joined)
+
+
+def _vmm(settings: Settings, identity: tls.Identity | None) -> str:
+    vmm, reason = prerequisites.choose_vmm(settings)
+    if identity and vmm == "qemu" and settings.vmm == "auto":
+        raise FailedPreconditionError(
+            f"this node cannot run Firecracker, as {reason}; to emulate, set SKERRY_VMM=qemu"
+        )
+    return vmm
+
+
+def _check_before_building(
+    settings: Settings, identity: tls.Identity | None, no_node: bool
+) -> None:
+    prerequisites.check_code_is_readable()
+    if not no_node:
+        prerequisites.check_node(_vmm(settings, identity))
+    if identity:
+        advertised = settings.dataplane_advertise or settings.dataplane_listen
+        if split_address(advertised)[0] in _ANY_ADDRESS:
+            raise InvalidArgumentError(f"the API cannot dial {advertised}; set dataplane_advertise")
+        prerequisites.check_port(settings.dataplane_listen, "dataplane_listen")
+        return
+    if not settings.database_url:
+        postgres.programs(settings.layout)
+    prerequisites.check_port(settings.api_listen, "api_listen")
+    if settings.controller_listen:
+        prerequisites.check_port(settings.controller_listen, "controller_listen")
+
+
+def _terminate(pid: int) -> None:
+    with suppress(ProcessLookupError), os.fdopen(os.pidfd_open(pid)) as process:
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            signal.pidfd_send_signal(process.fileno(), number)
+            if select.select([process], [], [], _STOP_SECONDS)[0]:
+                return
+
+
+def _announce(settings: Settings) -> None:
+    if running := status.read(settings.home):
+        _say(f"Skerry is up at {running.url}" if running.url else "This node has joined.")
+        if running.vmm:
+            _say(f"VMM: {describe_vmm(running.vmm)}")
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

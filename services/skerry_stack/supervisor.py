@@ -1,0 +1,237 @@
+"""Runs a stack's processes from start to stop, and leaves nothing of it in the kernel after."""
+
+import asyncio
+import fcntl
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from tenacity import retry, retry_if_exception_type, retry_if_result, wait_fixed
+
+from skerry.errors import FailedPreconditionError, UnavailableError
+from skerry_common import files, tls
+from skerry_common.calling import call, dial
+from skerry_common.installation import Installation
+from skerry_common.layout import Layout
+from skerry_common.settings import Settings
+from skerry_common.tasks import all_settled
+from skerry_dataplane import cgroup
+from skerry_stack import access, authority, identities, postgres, prerequisites, topology
+from skerry_stack.child import Child
+from skerry_stack.confine import Confinement
+from skerry_stack.status import ServiceStatus, Status
+from skerry_stack.sweep import sweep
+from skerry_stack.topology import Role
+from skerry_store import keys
+from skerry_store.database import connect, open_database
+
+# Root's environment may hold anything, so services get only this much of it.
+_INHERITED = ("PATH", "LANG", "TZ", "OTEL_", "SSL_CERT_", "GRPC_", "PYTHON", "LD_LIBRARY_PATH")
+_NOT_FOR_SERVICES = {"database_url", "debian_mirror", "proxy"}
+_JOIN_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Plan:
+    # Absent when the machine runs the control side alone.
+    installation: Installation | None
+    # Present when the machine is a node of another stack, and so has no control side.
+    node_identity: tls.Identity | None
+
+
+@contextmanager
+def exclusively(layout: Layout) -> Iterator[None]:
+    with os.fdopen(os.open(layout.home / "lock", os.O_RDWR | os.O_CREAT, 0o600)) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FailedPreconditionError(
+                f"another `skerry up` or `down` is using {layout.home}; wait for it to finish"
+            ) from None
+        yield
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, plan: Plan) -> None:
+        self._settings = settings
+        self._layout = settings.layout
+        self._plan = plan
+        self._uid_base = identities.uid_base(self._layout)
+        self._database_url = settings.database_url or postgres.url(self._layout)
+        has_control = plan.node_identity is None
+        self._roles = [
+            *([topology.POSTGRES] if has_control and not settings.database_url else []),
+            *(topology.CONTROL if has_control else ()),
+            *(topology.NODE if plan.installation else ()),
+        ]
+        self._children = {role.name: self._child(role) for role in self._roles}
+        self._status = Status(
+            url=access.client_url(settings.api_listen) if has_control else "",
+            vmm=plan.installation.vmm if plan.installation else "",
+            services=[child.status for child in self._children.values()],
+        )
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        with exclusively(self._layout):
+            # VMs that outlived an earlier supervisor must not be lost to a start that fails.
+            keep_machines = bool(cgroup.machine_ids(self._layout.stack_name))
+            life = asyncio.create_task(self._live(on_ready))
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                asyncio.get_running_loop().add_signal_handler(number, life.cancel)
+            await asyncio.wait([life])
+            await self._stop()
+            if life.cancelled() or not keep_machines:
+                sweep(self._layout)
+            if not life.cancelled():
+                life.result()
+
+    async def _live(self, on_ready: Callable[[], None]) -> None:
+        self._prepare_folders()
+        self._hand_out_identities()
+        if topology.POSTGRES in self._roles:
+            postgres.initialise(self._layout, self._confinement(topology.POSTGRES))
+        if self._settings.database_url and self._status.url:
+            await (await connect(self._database_url, patience_seconds=3)).close()
+        # They all start at once, and each waits for the ones that it needs.
+        starts = [child.start() for child in self._children.values()]
+        try:
+            async with asyncio.TaskGroup() as group:
+                for start in (*starts, self._register_key(), self._watch_join()):
+                    group.create_task(start)
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        self._status.state = "running"
+        self._publish()
+        on_ready()
+        await asyncio.gather(
+            self._trim_logs(), *(child.keep_running() for child in self._children.values())
+        )
+
+    async def _stop(self) -> None:
+        self._status.state = "stopping"
+        self._publish()
+        # Those who give orders go first, so that nothing new begins while the rest stop.
+        for names in (("api", "controller", "vm", "template"), tuple(self._children)):
+            await all_settled(*(self._children[n].stop() for n in names if n in self._children))
+
+    def _prepare_folders(self) -> None:
+        layout = self._layout
+        files.make_folder(layout.runtime, 0o755)
+        files.make_folder(layout.logs, 0o700)
+        files.make_folder(layout.home / "services", 0o755)
+        for role in self._roles:
+            uid = role.uid(self._uid_base)
+            files.make_folder(layout.state(role.name), 0o700, uid, uid)
+            for endpoint in role.serves:
+                group = topology.endpoint_gid(endpoint, self._uid_base)
+                files.make_folder(layout.socket(endpoint).parent, 0o710, uid, group)
+        if self._plan.installation:
+            self._plan.installation.write(layout)
+        self._publish()
+
+    def _hand_out_identities(self) -> None:
+        names = {"api": tls.API, "controller": tls.CONTROLLER}
+        for role in self._roles:
+            identity = self._plan.node_identity if role.name in ("vm", "dataplane") else None
+            if role.name in names and self._settings.controller_listen:
+                identity = authority.issue(self._layout, names[role.name])
+            path = self._layout.state(role.name) / tls.IDENTITY_FILE
+            path.unlink(missing_ok=True)
+            if identity:
+                files.write_atomically(path, identity.serialize(), owner=role.uid(self._uid_base))
+
+    async def _register_key(self) -> None:
+        if self._status.url:
+            async with open_database(self._database_url) as database:
+                await keys.register(database, access.publish(self._layout, self._status.url))
+
+    async def _watch_join(self) -> None:
+        """A node that is ready but for its controller would otherwise wait without a word."""
+        if identity := self._plan.node_identity:
+            await self._serving("template")
+            try:
+                await asyncio.wait_for(self._serving("vm"), _JOIN_SECONDS)
+            except TimeoutError:
+                raise UnavailableError(
+                    f"the controller at {identity.controller} did not take this node; check that "
+                    f"it runs and issued this node's file ({self._children['vm'].last_line()})"
+                ) from None
+
+    async def _trim_logs(self) -> None:
+        while True:
+            for child in self._children.values():
+                child.trim_log()
+            await asyncio.sleep(60)
+
+    def _child(self, role: Role) -> Child:
+        confinement = self._confinement(role)
+        child = Child(
+            ServiceStatus(role.name),
+            confinement.wrap(sys.executable, "-P", "-m", role.module),
+            self._environment(role),
+            self._layout.logs / f"{role.name}.log",
+            until_ready=partial(self._serving, role.serves[0]),
+            on_change=self._publish,
+        )
+        if role != topology.POSTGRES:
+            return child
+
+        async def accepts_connections() -> None:
+            await (await connect(self._database_url, float("inf"))).close()
+
+        return replace(
+            child,
+            argv=confinement.wrap(*postgres.command(self._layout)),
+            until_ready=accepts_connections,
+            stop_signal=postgres.STOP_SIGNAL,
+        )
+
+    def _confinement(self, role: Role) -> Confinement:
+        is_postgres = role == topology.POSTGRES
+        code = [postgres.programs(self._layout).parent] if is_postgres else None
+        return Confinement(
+            uid=role.uid(self._uid_base),
+            groups=[topology.endpoint_gid(name, self._uid_base) for name in role.calls],
+            reveal=[
+                str(path)
+                for path in (*(code or prerequisites.code_folders()), self._layout.state(role.name))
+            ],
+            orphan_signal=postgres.STOP_SIGNAL if is_postgres else signal.SIGTERM,
+        )
+
+    def _environment(self, role: Role) -> dict[str, str]:
+        values = self._settings.model_dump(exclude=_NOT_FOR_SERVICES, exclude_none=True)
+        inherited: tuple[str, ...] = _INHERITED
+        if "postgres" in role.calls:
+            values["database_url"] = self._database_url
+            inherited += ("PG",) if self._settings.database_url else ()
+        return {
+            # No service forks without exec, and gRPC's handlers for it stall every spawn.
+            "GRPC_ENABLE_FORK_SUPPORT": "0",
+            "GRPC_VERBOSITY": "ERROR",
+            **{name: value for name, value in os.environ.items() if name.startswith(inherited)},
+            **{f"SKERRY_{name.upper()}": str(value) for name, value in values.items()},
+            "HOME": str(self._layout.state(role.name)),
+        }
+
+    @retry(
+        retry=retry_if_exception_type(UnavailableError) | retry_if_result(lambda ready: not ready),
+        wait=wait_fixed(0.1),
+    )
+    async def _serving(self, endpoint: str) -> bool:
+        if not self._layout.socket(endpoint).exists():
+            return False
+        async with dial(self._layout.address(endpoint)) as channel:
+            health: Any = health_pb2_grpc.HealthStub(channel)
+            request = health_pb2.HealthCheckRequest()
+            answer = await call(health.Check, request, peer=endpoint, patience_seconds=0)
+        return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
+
+    def _publish(self) -> None:
+        self._status.write(self._layout)

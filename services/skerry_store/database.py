@@ -1,0 +1,103 @@
+"""Connections to PostgreSQL, with its outages turned into errors that a caller can act on."""
+
+import json
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+import asyncpg
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
+
+from skerry.errors import FailedPreconditionError, UnavailableError, printable
+from skerry_store.migrate import migrate
+
+_POOL_SIZE = 10
+_TIMEOUT_SECONDS = 30
+_OUTAGES = (
+    OSError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.OperatorInterventionError,
+    asyncpg.InsufficientResourcesError,
+    asyncpg.InterfaceError,
+)
+
+
+class Database:
+    def __init__(self, pool: "asyncpg.Pool[asyncpg.Record]") -> None:
+        self._pool = pool
+
+    async def rows(self, query: str, *arguments: object) -> list[dict[str, Any]]:
+        with _explaining_outages():
+            async with self._pool.acquire(timeout=_TIMEOUT_SECONDS) as connection:
+                return [dict(row) for row in await connection.fetch(query, *arguments)]
+
+    async def row(self, query: str, *arguments: object) -> dict[str, Any] | None:
+        return next(iter(await self.rows(query, *arguments)), None)
+
+
+@asynccontextmanager
+async def open_database(url: str, patience_seconds: float = 30) -> AsyncIterator[Database]:
+    """Waits for the server, and brings the schema up to date."""
+    connection = await connect(url, patience_seconds)
+    try:
+        await migrate(connection)
+    finally:
+        await connection.close()
+    pool = await asyncpg.create_pool(
+        url,
+        min_size=1,
+        max_size=_POOL_SIZE,
+        command_timeout=_TIMEOUT_SECONDS,
+        init=_use_json,
+        reset=_leave_as_is,
+    )
+    try:
+        yield Database(pool)
+    finally:
+        pool.terminate()
+
+
+async def connect(url: str, patience_seconds: float) -> "asyncpg.Connection[asyncpg.Record]":
+    async def attempt() -> "asyncpg.Connection[asyncpg.Record]":
+        with _explaining_outages():
+            try:
+                return await asyncpg.connect(url, timeout=10)
+            except (
+                ValueError,
+                asyncpg.InvalidAuthorizationSpecificationError,
+                asyncpg.InvalidCatalogNameError,
+            ) as error:
+                # The URL may hold a password, and a parser's complaint may quote it.
+                cause = "it is malformed" if isinstance(error, ValueError) else error
+                raise FailedPreconditionError(
+                    f"database_url does not work ({cause}); correct the setting"
+                ) from None
+
+    return await AsyncRetrying(
+        retry=retry_if_exception_type(UnavailableError),
+        stop=stop_after_delay(patience_seconds),
+        wait=wait_fixed(0.05),
+        reraise=True,
+    )(attempt)
+
+
+@contextmanager
+def _explaining_outages() -> Iterator[None]:
+    try:
+        yield
+    except _OUTAGES as error:
+        cause = printable(str(error), 200) or type(error).__name__
+        raise UnavailableError(
+            f"PostgreSQL is not answering ({cause}); check that it runs, and database_url if set",
+            "DATABASE_DOWN",
+        ) from None
+
+
+async def _use_json(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+    await connection.set_type_codec(
+        "jsonb", encoder=json.dumps, decoder=json.loads, schema="pg_catalog"
+    )
+
+
+async def _leave_as_is(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+    """No query here changes its session, so the pool's reset would be a wasted round trip."""

@@ -1,0 +1,54 @@
+"""API keys. Only a key's digest is stored."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+
+from skerry_common import ids
+from skerry_store.database import Database
+
+DEFAULT_NAME = "default"
+
+
+@dataclass(frozen=True)
+class Caller:
+    key_id: str
+    organisation_id: str
+    project_id: str
+
+
+def generate() -> str:
+    return f"skr_{secrets.token_hex(32)}"
+
+
+async def authenticate(database: Database, key: str) -> Caller | None:
+    row = await database.row(
+        "SELECT id AS key_id, organisation_id, project_id FROM api_keys WHERE digest = $1",
+        _digest(key),
+    )
+    return Caller(**row) if row else None
+
+
+async def register(
+    database: Database, key: str, organisation: str = DEFAULT_NAME, project: str = DEFAULT_NAME
+) -> None:
+    """Makes the organisation and the project too, if they are new. It can be repeated."""
+    await database.rows(
+        """
+        WITH organisation AS (
+            INSERT INTO organisations (id, name) VALUES ($1, $2)
+            ON CONFLICT (name) DO UPDATE SET name = excluded.name RETURNING id
+        ), project AS (
+            INSERT INTO projects (id, organisation_id, name) SELECT $3, id, $4 FROM organisation
+            ON CONFLICT (organisation_id, name) DO UPDATE SET name = excluded.name
+            RETURNING organisation_id, id
+        )
+        INSERT INTO api_keys (id, organisation_id, project_id, digest)
+        SELECT $5, organisation_id, id, $6 FROM project ON CONFLICT (digest) DO NOTHING
+        """,
+        *(ids.new("org"), organisation, ids.new("prj"), project, ids.new("key"), _digest(key)),
+    )
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

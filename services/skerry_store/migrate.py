@@ -1,0 +1,38 @@
+"""Applies the numbered SQL files in `migrations/`, each once, in order."""
+
+from pathlib import Path
+
+import asyncpg
+
+from skerry.errors import FailedPreconditionError
+
+MIGRATIONS = Path(__file__).parent / "migrations"
+_LOCK = 0x536B_6572_7279_01
+
+
+async def migrate(
+    connection: "asyncpg.Connection[asyncpg.Record]", folder: Path = MIGRATIONS
+) -> None:
+    """All of the pending ones are applied, or none. Several processes may call this at once."""
+    scripts = {int(path.name.partition("_")[0]): path for path in folder.glob("*.sql")}
+    try:
+        async with connection.transaction():
+            await connection.execute("SELECT pg_advisory_xact_lock($1)", _LOCK)
+            await connection.execute(
+                "CREATE TABLE IF NOT EXISTS migrations ("
+                "number integer PRIMARY KEY, apply_time timestamptz NOT NULL DEFAULT now())"
+            )
+            current = await connection.fetchval("SELECT coalesce(max(number), 0) FROM migrations")
+            if current > max(scripts):
+                raise FailedPreconditionError(
+                    f"the database has schema {current}, and this Skerry knows up to "
+                    f"{max(scripts)}; upgrade Skerry",
+                    "SCHEMA_TOO_NEW",
+                )
+            for number in sorted(number for number in scripts if number > current):
+                await connection.execute(scripts[number].read_text())
+                await connection.execute("INSERT INTO migrations VALUES ($1)", number)
+    except asyncpg.SyntaxOrAccessError as error:
+        raise FailedPreconditionError(
+            f"Skerry's tables cannot be made ({error}); give it an empty database that it owns"
+        ) from None

@@ -1,0 +1,235 @@
+"""Sandboxes: reads, and one named function for each change."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from datetime import datetime
+from typing import Any
+
+from skerry.errors import SkerryError
+from skerry_common import ids
+from skerry_store.database import Database
+from skerry_store.keys import Caller
+from skerry_store.lifecycle import TRANSITIONS, Event, State
+
+ID_PREFIX = "sbx"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What the caller chose."""
+
+    name: str | None
+    template: str
+    vcpus: int
+    memory_mib: int
+    disk_mib: int
+    env: dict[str, str]
+    labels: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    id: str
+    spec: Spec
+    state: State
+    node: str | None
+    vmm: str | None
+    generation: int
+    failure: str | None
+    failure_code: str | None
+    failure_reason: str | None
+    create_time: datetime
+
+
+@dataclass(frozen=True)
+class Route:
+    """The little that relaying a call needs to know."""
+
+    id: str
+    state: str
+    failure: str | None
+    node: str | None
+    dataplane_address: str | None
+
+
+_SPEC = [field.name for field in fields(Spec)]
+_REST = [field.name for field in fields(Sandbox) if field.name != "spec"]
+_COLUMNS = ", ".join(_SPEC + _REST)
+
+
+async def insert(database: Database, caller: Caller, spec: Spec, request_id: str) -> str | None:
+    """Returns the new id, or nothing if the name or the request id is taken."""
+    row = await database.row(
+        f"""
+        INSERT INTO sandboxes
+            (id, organisation_id, project_id, state, create_request_id, {", ".join(_SPEC)})
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
+        ON CONFLICT DO NOTHING RETURNING id
+        """,
+        *(ids.new(ID_PREFIX), caller.organisation_id, caller.project_id, State.CREATING),
+        *(request_id or None, *asdict(spec).values()),
+    )
+    return row["id"] if row else None
+
+
+async def get(database: Database, id: str) -> Sandbox:
+    (sandbox,) = await _select(database, "id = $1", id)
+    return sandbox
+
+
+async def find(database: Database, caller: Caller, id_or_name: str) -> Sandbox | None:
+    return await _first(database, _named(id_or_name), caller.project_id, id_or_name)
+
+
+async def find_route(database: Database, caller: Caller, id_or_name: str) -> Route | None:
+    row = await database.row(
+        f"""
+        SELECT id, state, failure, node,
+            (SELECT dataplane_address FROM nodes WHERE nodes.name = node)
+        FROM sandboxes WHERE {_named(id_or_name)}
+        """,
+        *(caller.project_id, id_or_name),
+    )
+    return Route(**row) if row else None
+
+
+async def created_by(database: Database, caller: Caller, request_id: str) -> Sandbox | None:
+    condition = "project_id = $1 AND create_request_id = $2"
+    return await _first(database, condition, caller.project_id, request_id)
+
+
+async def deleted_by(
+    database: Database, caller: Caller, request_id: str, id_or_name: str
+) -> Sandbox | None:
+    condition = "project_id = $1 AND delete_request_id = $2 AND $3 IN (id, name)"
+    return await _first(database, condition, caller.project_id, request_id, id_or_name)
+
+
+async def page(
+    database: Database, caller: Caller, labels: Mapping[str, str], after: str, limit: int
+) -> list[Sandbox]:
+    """Newest first, from the sandbox after the one whose id is `after`."""
+    condition = "project_id = $1 AND state <> 'deleted'"
+    arguments: list[object] = [caller.project_id, limit]
+    # Each filter is left out when unused, so that every form of the query gets its own plan.
+    if labels:
+        arguments.append(dict(labels))
+        condition += f" AND labels @> ${len(arguments)}"
+    if after:
+        arguments.append(after)
+        condition += f""" AND (create_time, id) <
+            (SELECT create_time, id FROM sandboxes WHERE project_id = $1 AND id = ${len(arguments)})
+        """
+    order = "ORDER BY create_time DESC, id DESC LIMIT $2"
+    return await _select(database, f"{condition} {order}", *arguments)
+
+
+async def on_node(database: Database, node: str) -> list[Sandbox]:
+    return await _select(database, "node = $1 AND state <> 'deleted'", node)
+
+
+async def unsettled(database: Database, for_seconds: float, limit: int) -> list[str]:
+    rows = await database.rows(
+        """
+        SELECT id FROM sandboxes
+        WHERE state IN ('creating', 'deleting') AND state_time < now() - make_interval(secs => $1)
+            AND (node IS NULL OR state = 'creating'
+                OR (SELECT connected FROM nodes WHERE nodes.name = node))
+        ORDER BY state_time LIMIT $2
+        """,
+        *(for_seconds, limit),
+    )
+    return [row["id"] for row in rows]
+
+
+async def mark_placed(database: Database, id: str, node: str, vmm: str) -> int | None:
+    """Returns the placement's generation, or nothing if the sandbox is no longer wanted."""
+    row = await database.row(
+        """
+        UPDATE sandboxes SET node = $2, vmm = $3, generation = generation + 1
+        WHERE id = $1 AND state = 'creating' RETURNING generation
+        """,
+        *(id, node, vmm),
+    )
+    return row["generation"] if row else None
+
+
+async def mark_running(database: Database, id: str, generation: int) -> None:
+    await _apply(database, Event.STARTED, {"id": id, "generation": generation})
+
+
+async def mark_start_failed(database: Database, id: str, error: SkerryError) -> None:
+    await _apply(database, Event.START_FAILED, {"id": id}, **_failed_create(error))
+
+
+async def mark_abandoned(database: Database, id: str, error: SkerryError) -> None:
+    await _apply(database, Event.ABANDONED, {"id": id}, **_failed_create(error))
+
+
+async def mark_died(database: Database, id: str, node: str, generation: int, failure: str) -> None:
+    placement = {"id": id, "node": node, "generation": generation}
+    await _apply(database, Event.DIED, placement, failure=failure)
+
+
+async def mark_deleting(database: Database, id: str, request_id: str) -> None:
+    await _apply(database, Event.DELETE_REQUESTED, {"id": id}, delete_request_id=request_id or None)
+
+
+async def mark_deleted(database: Database, id: str) -> None:
+    await _apply(database, Event.REMOVED, {"id": id})
+
+
+async def save_trace(database: Database, id: str, trace: bytes) -> None:
+    await database.rows("INSERT INTO sandbox_traces VALUES ($1, $2)", id, trace)
+
+
+async def find_trace(database: Database, caller: Caller, id: str) -> bytes | None:
+    row = await database.row(
+        "SELECT trace FROM sandbox_traces JOIN sandboxes ON id = sandbox_id"
+        " WHERE project_id = $1 AND id = $2",
+        *(caller.project_id, id),
+    )
+    return row["trace"] if row else None
+
+
+def _failed_create(error: SkerryError) -> dict[str, object]:
+    """The request id is freed, so that repeating a failed create tries again."""
+    return {
+        "failure": str(error),
+        "failure_code": error.code.name,
+        "failure_reason": error.reason,
+        "create_request_id": None,
+    }
+
+
+async def _apply(
+    database: Database, event: Event, matching: Mapping[str, object], **changes: object
+) -> None:
+    """Does nothing unless the row matches and is in a state where the event counts."""
+    sources, target = TRANSITIONS[event]
+    changes["state"] = target
+    terms = [f"{column} = ${n}" for n, column in enumerate([*changes, *matching], start=2)]
+    await database.rows(
+        f"UPDATE sandboxes SET state_time = clock_timestamp(), {', '.join(terms[: len(changes)])}"
+        f" WHERE state = ANY($1) AND {' AND '.join(terms[len(changes) :])}",
+        *(list(sources), *changes.values(), *matching.values()),
+    )
+
+
+def _named(id_or_name: str) -> str:
+    column = "id" if ids.has_form(ID_PREFIX, id_or_name) else "name"
+    return f"project_id = $1 AND {column} = $2 AND state <> 'deleted'"
+
+
+async def _first(database: Database, condition: str, *arguments: object) -> Sandbox | None:
+    return next(iter(await _select(database, condition, *arguments)), None)
+
+
+async def _select(database: Database, condition: str, *arguments: object) -> list[Sandbox]:
+    rows = await database.rows(f"SELECT {_COLUMNS} FROM sandboxes WHERE {condition}", *arguments)
+    return [_from_row(row) for row in rows]
+
+
+def _from_row(row: dict[str, Any]) -> Sandbox:
+    spec = Spec(*(row.pop(column) for column in _SPEC))
+    return Sandbox(spec=spec, state=State(row.pop("state")), **row)
