@@ -117,7 +117,7 @@ class Supervisor:
         self._status.state = "stopping"
         self._publish()
         # Those who give orders go first, so that nothing new begins while the rest stop.
-        for names in (("api", "controller", "vm", "template"), tuple(self._children)):
+        for names in (("api", "vm", "template"), ("controller",), tuple(self._children)):
             await all_settled(*(self._children[n].stop() for n in names if n in self._children))
 
     def _prepare_folders(self) -> None:

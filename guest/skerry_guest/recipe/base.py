@@ -1,7 +1,6 @@
 """The `base` template's disk."""
 
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 
 from skerry_guest import wiring
@@ -28,25 +27,21 @@ _FILESYSTEM = (
 
 def build_base(builder: Builder) -> Path:
     """Returns a folder that holds `disk`."""
-    return build_template(builder, "base", _PACKAGES)
-
-
-def build_template(builder: Builder, name: str, packages: Sequence[str]) -> Path:
     hook = FILES / "customize-base"
     resolver = wiring.TRAFFIC.host_address
 
     def build(folder: Path) -> None:
         root = folder / "root"
-        builder.progress.step(f"Installing Debian {SUITE} for the {name} template")
+        builder.progress.step(f"Installing Debian {SUITE} for the base template")
         builder.bootstrap(
             root,
             "apt",
-            packages,
+            _PACKAGES,
             *_LEAN,
             '--customize-hook=sh "$SKERRY_HOOK" "$1"',
             env={"SKERRY_HOOK": str(hook), "SKERRY_GUEST_RESOLVER": resolver},
         )
-        builder.progress.step(f"Packing the {name} template's disk")
+        builder.progress.step("Packing the base template's disk")
         builder.pack(root, folder / "disk", DISK_MIB, *_FILESYSTEM)
         shutil.rmtree(root)
 
@@ -55,8 +50,8 @@ def build_template(builder: Builder, name: str, packages: Sequence[str]) -> Path
         str(DISK_MIB),
         resolver,
         hook,
-        *packages,
+        *_PACKAGES,
         *_LEAN,
         *_FILESYSTEM,
     ]
-    return builder.cached(name, inputs, build)
+    return builder.cached("base", inputs, build)

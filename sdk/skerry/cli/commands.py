@@ -105,14 +105,14 @@ def _run_in(
                 stdin=has_input,
             )
             signals.forward_to(process)
-            status = _relay(process, has_input, timeout)
+            status = _relay(process, has_input, seconds)
     except SkerryError as error:
         complain(error)
         status = _STATUS_BY_REASON.get(error.reason, SKERRY_FAILED)
     raise typer.Exit(status)
 
 
-def _relay(process: Process, has_input: bool, timeout: str | None) -> int:
+def _relay(process: Process, has_input: bool, timeout_seconds: float | None) -> int:
     try:
         result = process.communicate(
             _read_stdin() if has_input else None,
@@ -126,7 +126,7 @@ def _relay(process: Process, has_input: bool, timeout: str | None) -> int:
             return 128 + _SIGPIPE
         raise SkerryError(f"cannot pass on the command's input or output: {error}") from None
     if result.timed_out:
-        complain(f"the command was killed after its timeout of {timeout}")
+        complain(f"the command was killed after its timeout of {timeout_seconds:g} s")
         return TIMED_OUT
     return result.exit_code
 

@@ -20,7 +20,7 @@ app.add_typer(node_app, name="node")
 
 @app.command()
 def setup() -> None:
-    """Build the guest and the base template, and fetch Firecracker where KVM works."""
+    """Build the guest and the base template. Where KVM works, fetch Firecracker too."""
     from skerry_stack import operations
 
     operations.setup()
@@ -28,7 +28,7 @@ def setup() -> None:
 
 @app.command()
 def doctor(as_json: options.Json = False) -> None:
-    """Check this machine, and prove its VMM with a real boot, snapshot and restore."""
+    """Check this machine. Its VMM is proved by a real boot, snapshot and restore."""
     from skerry_stack import doctor
 
     checks = doctor.examine()
@@ -97,7 +97,7 @@ def status(as_json: options.Json = False) -> None:
 
 @app.command()
 def env(as_json: options.Json = False) -> None:
-    """Print the lines that point a client at this stack: eval "$(skerry env)"."""
+    """Print the lines that point a client at this stack. Use: eval "$(skerry env)"."""
     connection = config.find()
     variables = {"SKERRY_URL": connection.url, "SKERRY_API_KEY": connection.api_key}
     if as_json:

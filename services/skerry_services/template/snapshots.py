@@ -1,5 +1,6 @@
 """Base snapshots: a template is booted once for each shape, and restored from then on."""
 
+import logging
 from collections import OrderedDict
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from skerry_common.workers import Workers, call_dataplane, call_volume
 _PREFIX = "base"
 _MAX_KEPT = 32
 _BUILD_SECONDS = 600
+
+_log = logging.getLogger(__name__)
 
 
 def snapshot_disk_mib(template: Template, wanted_mib: int) -> int:
@@ -52,6 +55,7 @@ class BaseSnapshots:
             if id not in self._kept:
                 with telemetry.span("base_snapshot"):
                     await self._build(id, template, shape, disk_mib)
+                _log.info("built %s, a base snapshot of %s", id, template.name)
             self._kept[id] = None
             self._kept.move_to_end(id)
         while len(self._kept) > _MAX_KEPT:

@@ -1,0 +1,223 @@
+"""What every VMM driver must do, tried on real VMs."""
+
+import asyncio
+import hashlib
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from skerry.errors import FailedPreconditionError
+from skerry_common import ids
+from skerry_dataplane import agent, cgroup
+from skerry_dataplane.machines import Machines
+from skerry_dataplane.vmm.driver import VmmError
+from tests.conformance.conftest import DISK_MIB_PER_SECOND, VMM
+
+COUNT = "echo >/run/ask; cat /run/answer"
+
+
+def vmm_process(machine):
+    (pid,) = machine.cgroup.pids()
+    return Path(f"/proc/{pid}")
+
+
+def fields(status):
+    return dict(line.split(":\t", 1) for line in status.read_text().splitlines() if ":\t" in line)
+
+
+def traces(rig, id):
+    stack = rig.layout.stack_name
+    return [*rig.layout.jails.glob(f"*/{id}"), *(cgroup.machine_ids(stack) & {id})]
+
+
+async def test_the_driver_under_test_is_the_one_asked_for(machine):
+    assert (vmm_process(machine) / "comm").read_text().startswith(VMM)
+
+
+async def test_a_restore_keeps_files_memory_and_processes(machine, sh):
+    assert await sh(machine, f"cat /root/disk /dev/shm/memory; {COUNT}") == "on-disk\nin-memory\n1"
+
+
+async def test_clones_share_nothing(restore, snapshot, sh):
+    first = await restore(snapshot)
+    await sh(first, f"echo changed >/root/disk; echo changed >/dev/shm/memory; sync; {COUNT}")
+    second = await restore(snapshot)
+    look = f"echo 3 >/proc/sys/vm/drop_caches; cat /root/disk /dev/shm/memory; {COUNT}"
+    assert await sh(second, look) == "on-disk\nin-memory\n1"
+    identity = "hostname; cat /etc/machine-id /proc/sys/kernel/random/uuid"
+    ours, theirs = (await sh(first, identity)).split(), (await sh(second, identity)).split()
+    assert (ours[0], theirs[0]) == (first.id, second.id)
+    assert len({*ours, *theirs}) == 6
+    assert first.jail.uid != second.jail.uid
+
+
+async def test_the_clock_is_the_hosts_however_old_the_snapshot(rig, restore, machine, sh):
+    await sh(machine, "date -s 2001-01-01")
+    clone = await restore(await rig.snapshot(machine.id))
+    before = time.time()
+    guest_time = float(await sh(clone, "echo $EPOCHREALTIME"))
+    assert before - 1 < guest_time < time.time() + 1
+
+
+async def test_snapshots_chain_and_never_change_their_parent(rig, restore, snapshot, machine, sh):
+    def digest():
+        with (rig.layout.snapshot(snapshot) / "state").open("rb") as state:
+            return hashlib.file_digest(state, "sha256").digest()
+
+    before, taken = digest(), []
+    for word in ("one", "two"):
+        await sh(machine, f"echo {word} | tee -a /root/disk >>/dev/shm/memory; {COUNT}")
+        taken.append(await rig.snapshot(machine.id))
+        await machine.driver.resume(machine.jail)
+    look = f"cat /root/disk /dev/shm/memory; {COUNT}"
+    expected = {
+        snapshot: "on-disk in-memory 1",
+        taken[0]: "on-disk one in-memory one 2",
+        taken[1]: "on-disk one two in-memory one two 3",
+    }
+    for snapshot_id, words in expected.items():
+        assert (await sh(await restore(snapshot_id), look)).split() == words.split()
+    assert digest() == before
+
+
+async def test_output_continues_exactly_across_a_snapshot(rig, machine, sh):
+    command = {"shell": "seq 1 20000; read -r </run/go; seq 20001 40000"}
+    await sh(machine, "mkfifo /run/go")
+    events = agent.run(machine, ids.new("prc"), command)
+    output = b"".join([(await anext(events)).stdout for _ in range(2)])
+    await rig.snapshot(machine.id)
+    await machine.driver.resume(machine.jail)
+    await sh(machine, "echo >/run/go")
+    output += b"".join([event.stdout async for event in events])
+    assert output.split() == [b"%d" % number for number in range(1, 40001)]
+
+
+async def test_a_paused_guest_does_nothing_until_resumed(machine, sh):
+    await machine.driver.pause(machine.jail)
+    command = asyncio.ensure_future(sh(machine, COUNT))
+    done, _ = await asyncio.wait([command], timeout=3)
+    assert not done
+    await machine.driver.resume(machine.jail)
+    assert await command == "1"
+
+
+async def test_the_disk_grows_after_a_restore(restore, snapshot, sh):
+    machine = await restore(snapshot, disk_mib=3000)
+    assert 2850 < int(await sh(machine, "df -m --output=size / | tail -1")) <= 3000
+
+
+async def test_the_guest_has_a_balloon_entropy_and_drives_for_volumes(machine, sh):
+    drivers = await sh(machine, "readlink /sys/bus/virtio/devices/*/driver")
+    names = [line.rpartition("/")[2] for line in drivers.split()]
+    assert {"virtio_balloon", "virtio_rng", "virtio_net"} <= set(names)
+    assert await sh(machine, "cat /sys/block/vd?/ro") == "0\n1\n0\n0\n0\n0"
+
+
+async def test_the_agent_answers_with_the_network_down_and_usr_gone(machine, sh):
+    await sh(machine, "ip link set eth0 down; ip link set lo down; kill -9 1; mv /usr /gone")
+    command = {"argv": ["/.skerry/usr/bin/busybox", "echo", "still here"]}
+    events = [event async for event in agent.run(machine, ids.new("prc"), command)]
+    assert b"".join(event.stdout for event in events) == b"still here\n"
+
+
+async def test_the_vmm_has_no_privilege_and_is_confined(machine):
+    process = vmm_process(machine)
+    status = fields(process / "status")
+    assert set(status["Uid"].split() + status["Gid"].split()) == {str(machine.jail.uid)}
+    assert (status["Groups"].strip(), int(status["CapEff"], 16)) == ("", 0)
+    threads = [fields(thread / "status") for thread in (process / "task").iterdir()]
+    # KVM adds a kernel worker to the process, which runs none of the VMM's code.
+    own = [thread for thread in threads if not thread["Name"].startswith("kvm-")]
+    assert {(thread["Seccomp"], thread["NoNewPrivs"]) for thread in own} == {("2", "1")}
+    assert (process / "ns/net").stat().st_ino == machine.jail.namespace.stat().st_ino
+    if VMM == "firecracker":
+        assert (process / "root").samefile(machine.jail.root)
+
+
+async def test_shared_images_stay_roots_and_read_only(rig, snapshot, machine):
+    stats = [path.stat() for path in rig.layout.snapshot(snapshot).iterdir()]
+    assert {(stat.st_uid, stat.st_mode & 0o777) for stat in stats} == {(0, 0o444)}
+
+
+async def test_the_vmm_has_limits_on_memory_cpu_and_threads(machine):
+    limits = {
+        path.name: path.read_text().split()[0]
+        for entrance in machine.cgroup.entrances
+        for name in (
+            "memory.max",
+            "memory.limit_in_bytes",
+            "cpu.max",
+            "cpu.cfs_quota_us",
+            "pids.max",
+        )
+        for path in entrance.parent.glob(name)
+    }
+    memory_mib = int(limits.get("memory.max") or limits["memory.limit_in_bytes"]) >> 20
+    assert memory_mib == 264 + machine.driver.overhead_mib
+    assert (limits.get("cpu.max") or limits["cpu.cfs_quota_us"]) == "200000"
+    assert limits["pids.max"] == "256"
+
+
+async def test_the_disk_is_no_faster_than_its_limit(machine, sh):
+    # A lower bound, which no slowness of the machine can break. The first second is a burst.
+    started = time.monotonic()
+    await sh(
+        machine, f"dd if=/dev/vda of=/dev/null iflag=direct bs=1M count={7 * DISK_MIB_PER_SECOND}"
+    )
+    assert time.monotonic() - started > 5
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("echo c >/proc/sysrq-trigger", "kernel panicked (sysrq triggered crash)"),
+        ("echo b >/proc/sysrq-trigger", "shut down or rebooted"),
+        ("/.skerry/usr/bin/busybox poweroff -f", "shut down or rebooted"),
+    ],
+)
+async def test_a_guest_that_ends_is_noticed_with_the_cause(rig, machine, line, cause):
+    with pytest.raises(FailedPreconditionError) as error:
+        await asyncio.wait_for(rig.run(machine.id, line), 90)
+    assert cause in str(error.value)
+
+
+async def test_a_killed_vmm_is_noticed(machine):
+    os.kill(*machine.cgroup.pids(), signal.SIGKILL)
+    assert await machine.ended == "its VMM was killed by signal 9"
+
+
+async def test_another_data_plane_adopts_a_running_vm(rig, machine):
+    successor = Machines(rig.layout, machine.driver, 0)
+    await successor.adopt()
+    events = agent.run(successor.get(machine.id), ids.new("prc"), {"shell": COUNT})
+    assert b"".join([event.stdout async for event in events]) == b"1\n"
+    await successor.delete(machine.id)
+    assert traces(rig, machine.id) == []
+
+
+async def test_delete_leaves_nothing(rig, machine):
+    process = vmm_process(machine)
+    assert len(traces(rig, machine.id)) == 2
+    await rig.delete(machine.id)
+    assert not process.exists()
+    assert traces(rig, machine.id) == []
+
+
+@pytest.mark.parametrize("damage", ["state", "manifest"])
+async def test_a_bad_snapshot_is_refused_and_leaves_nothing(rig, machine, damage):
+    snapshot_id = await rig.snapshot(machine.id)
+    folder = rig.layout.snapshot(snapshot_id)
+    if damage == "state":
+        os.truncate(folder / "state", 2000)
+    else:
+        manifest = json.loads((folder / "manifest.json").read_text())
+        (folder / "manifest.json").write_text(json.dumps(manifest | {"vmm": "another VMM"}))
+    id = await rig.provision(folder)
+    with pytest.raises(VmmError if damage == "state" else FailedPreconditionError):
+        await rig.machines.restore(id, snapshot_id, {})
+    assert traces(rig, id) == []
+    await rig.delete(id)

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_collection_finish(session):
+    """Downloads and builds what the chosen tests need, and then cuts this process off."""
+    tiers = {item.path.parent.name for item in session.items} - {"unit"}
+    if not tiers or session.config.option.collectonly:
+        return
+    if os.geteuid() != 0:
+        pytest.exit("tests with VMs need root; run them with sudo scripts/test", returncode=1)
+    for name in [name for name in os.environ if name.startswith(("SKERRY_", "OTEL_"))]:
+        if name not in ("SKERRY_DEBIAN_MIRROR", "SKERRY_PROXY"):
+            del os.environ[name]
+    from tests.support import assets, world
+
+    assets.prepare({name for item in session.items for name in item.fixturenames})
+    world.seal()

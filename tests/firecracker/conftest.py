@@ -1,0 +1,53 @@
+import shlex
+
+import pytest
+
+from tests.support import assets, world
+from tests.support.kvm_host import must, open_kvm_host, with_env
+from tests.support.stack import Stack
+
+
+@pytest.fixture(scope="session")
+async def kvm_host(tmp_path_factory):
+    async with open_kvm_host(tmp_path_factory.mktemp("kvm-host")) as host:
+        yield host
+
+
+@pytest.fixture(scope="session")
+def on_node(kvm_host):
+    """Runs `skerry` on the machine where KVM works. It is left to choose its own VMM."""
+    address = f"{kvm_host.address}:7422"
+
+    async def on_node(arguments):
+        line = with_env(
+            f"{kvm_host.python} -m skerry.cli {arguments}",
+            SKERRY_HOME=f"{kvm_host.scratch}/node",
+            SKERRY_CACHE_DIR=kvm_host.cache,
+            SKERRY_FIRECRACKER_DIR=f"{kvm_host.cache}/{assets.firecracker().name}",
+            SKERRY_DATAPLANE_LISTEN=address,
+        )
+        return await must(kvm_host, line)
+
+    return on_node
+
+
+@pytest.fixture(scope="module")
+async def stack(tmp_path_factory, kvm_host, on_node):
+    """The control side runs here, and its only node is the remote one, joined over mutual TLS."""
+    listen = world.free_address(kvm_host.world_address)
+    stack = Stack(tmp_path_factory.mktemp("control"), controller_listen=listen)
+    with stack.running("--no-node"):
+        invitation, there = stack.home / "node.json", f"{kvm_host.scratch}/node.json"
+        stack.ok("node", "add", "kvm", "--output", invitation)
+        await must(kvm_host, f"echo {shlex.quote(invitation.read_text())} >{there}")
+        try:
+            await on_node(f"up --detach --join {there}")
+            yield stack
+        finally:
+            await on_node("down")
+
+
+@pytest.fixture(scope="module")
+def sandbox(stack):
+    with stack.client.create(env={"FROM_SANDBOX": "yes"}) as sandbox:
+        yield sandbox

@@ -1,0 +1,36 @@
+"""The main journeys, through every service, on a remote Firecracker node."""
+
+from tests.stack.test_commands import *  # noqa: F403
+from tests.stack.test_guest import *  # noqa: F403
+from tests.support.kvm_host import must
+from tests.support.waiting import eventually
+
+
+def test_the_command_line_runs_a_command_on_firecracker(stack, sandbox):
+    assert stack.ok("run", "--", "python3", "-c", "print(6*7)") == "42\n"
+    assert (sandbox.info.vmm, sandbox.info.node) == ("firecracker", "kvm")
+
+
+def test_the_trace_crosses_to_the_remote_node(stack, sandbox):
+    spans = {span.name: span for span in stack.client.trace(sandbox.id).spans}
+    assert spans["restore"].service == "dataplane"
+    order = [spans[name].start_time.ToNanoseconds() for name in ("record", "restore", "wake")]
+    assert order == sorted(order)
+
+
+async def test_delete_leaves_nothing_on_the_node(stack, kvm_host):
+    with stack.client.create() as sandbox:
+        look = (
+            f"find {kvm_host.scratch}/node /run/skerry-* /sys/fs/cgroup -name '{sandbox.id}*';"
+            f"grep -l '{sandbox.id[:-1]}[{sandbox.id[-1]}]' /proc/[0-9]*/cgroup; true"
+        )
+        # Its jail, disk, manifest, namespace, cgroup and process.
+        assert len((await must(kvm_host, look)).split()) >= 6
+    assert await must(kvm_host, look) == ""
+
+
+def test_a_guest_that_reboots_is_shown_as_failed(stack):
+    with stack.client.create() as sandbox:
+        sandbox.start("read -r; echo b >/proc/sysrq-trigger").write("\n")
+        eventually(lambda: sandbox.refresh().state == "failed")
+        assert "rebooted" in sandbox.info.failure

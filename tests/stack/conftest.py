@@ -1,0 +1,32 @@
+import pytest
+
+from tests.support import world
+from tests.support.stack import Stack
+
+
+@pytest.fixture(scope="session")
+def stack(tmp_path_factory):
+    """One stack for most tests. Its home lies in a folder that only root can enter."""
+    stack = Stack(tmp_path_factory.mktemp("home"), controller_listen=world.free_address())
+    with stack.running():
+        yield stack
+
+
+@pytest.fixture(scope="module")
+def sandbox(stack):
+    with stack.client.create(env={"FROM_SANDBOX": "yes"}) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def new_stack(tmp_path):
+    """Makes stacks that are not running yet, and clears them away."""
+    made = []
+
+    def new_stack(name="home", **options):
+        made.append(Stack(tmp_path / name, **options))
+        return made[-1]
+
+    yield new_stack
+    for stack in made:
+        stack.destroy()
