@@ -21,6 +21,7 @@ THREAD_NAMESPACE = "/proc/thread-self/ns/net"
 _MNT_DETACH = 2
 _TUNSETIFF = 0x400454CA
 _TUNSETPERSIST = 0x400454CB
+_TUNSETOWNER = 0x400454CC
 _TAP_FLAGS = 0x0002 | 0x1000 | 0x4000  # IFF_TAP | IFF_NO_PI | IFF_VNET_HDR
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -68,13 +69,15 @@ def in_namespace(namespace: Path | None) -> Iterator[None]:
             _check(_libc.setns(origin.fileno(), CLONE_NEWNET), "setns")
 
 
-def open_tap(name: str, *, persistent: bool = False) -> int:
+def open_tap(name: str, *, persistent: bool = False, owner: int | None = None) -> int:
     """Attaches to the tap of that name in this thread's namespace, and creates it if need be."""
     descriptor = os.open("/dev/net/tun", os.O_RDWR)
     try:
         fcntl.ioctl(descriptor, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TAP_FLAGS))
         if persistent:
             fcntl.ioctl(descriptor, _TUNSETPERSIST, 1)
+        if owner is not None:
+            fcntl.ioctl(descriptor, _TUNSETOWNER, owner)
     except OSError:
         os.close(descriptor)
         raise

@@ -108,6 +108,8 @@ async def _serve(main: Callable[[Service], Awaitable[None]]) -> None:
         life = asyncio.create_task(live())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, life.cancel)
         await asyncio.wait([life])
+        # A dying supervisor sends one for each of its threads.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if not life.cancelled():
             life.result()
 

@@ -30,8 +30,8 @@ class Child:
     stop_signal: int = signal.SIGTERM
     _process: asyncio.subprocess.Process | None = field(default=None, init=False)
 
-    async def start(self) -> None:
-        """Returns when it is ready, or raises with its last words."""
+    async def start(self, lock: int) -> None:
+        """Returns when it is ready, or raises with its last words. It inherits the lock."""
         with os.fdopen(os.open(self.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)) as log:
             self._process = await asyncio.create_subprocess_exec(
                 *self.argv,
@@ -39,6 +39,7 @@ class Child:
                 stdout=log,
                 stderr=log,
                 env=self.env,
+                pass_fds=(lock,),
                 # Ctrl-C reaches the supervisor alone, which then stops things in order.
                 start_new_session=True,
             )
@@ -58,7 +59,7 @@ class Child:
             ended.cancel()
         self._become("running")
 
-    async def keep_running(self) -> None:
+    async def keep_running(self, lock: int) -> None:
         """Restarts it at once, and with growing pauses if it keeps dying."""
         pause = 0.0
         while self._process:
@@ -70,7 +71,7 @@ class Child:
             pause = 0 if was_stable else min(pause * 2 + 0.05, _MAX_PAUSE_SECONDS)
             await asyncio.sleep(pause)
             with suppress(SkerryError):
-                await self.start()
+                await self.start(lock)
 
     async def stop(self) -> None:
         if self._process is None:

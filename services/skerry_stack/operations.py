@@ -17,8 +17,9 @@ from skerry_common.layout import Layout
 from skerry_common.settings import Settings, split_address
 from skerry_stack import access, authority, daemon, postgres, prerequisites, status
 from skerry_stack.install import install, prepare_home
+from skerry_stack.lock import exclusively
 from skerry_stack.progress import showing_steps
-from skerry_stack.supervisor import Plan, Supervisor, exclusively
+from skerry_stack.supervisor import Plan, Supervisor
 from skerry_stack.sweep import sweep
 
 _STOP_SECONDS = 120
@@ -46,13 +47,14 @@ def up(*, detach: bool, join: Path | None, no_node: bool) -> None:
     identity = _node_identity(settings, join)
     if identity and no_node:
         raise InvalidArgumentError("--no-node cannot be used on a node that joins with --join")
-    _check_before_building(settings, identity, no_node)
+    prepare_home(settings.home)
+    with exclusively(settings.layout):
+        _check_before_building(settings, identity, no_node)
     with ExitStack() as display:
         steps = display.enter_context(showing_steps())
         plan = Plan(
             None if no_node else install(settings, _vmm(settings, identity), steps), identity
         )
-        prepare_home(settings.home)
         steps.step("Starting the services")
 
         def on_ready() -> None:
@@ -76,7 +78,7 @@ def down() -> None:
     if running:
         _terminate(running.pid)
     # A supervisor sweeps as it stops. One that was killed has not.
-    if layout.home.exists():
+    if (layout.home / "lock").exists():
         with exclusively(layout):
             sweep(layout)
     else:

@@ -1,12 +1,10 @@
 """Runs a stack's processes from start to stop, and leaves nothing of it in the kernel after."""
 
 import asyncio
-import fcntl
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,17 +12,17 @@ from typing import Any
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tenacity import retry, retry_if_exception_type, retry_if_result, wait_fixed
 
-from skerry.errors import FailedPreconditionError, UnavailableError
+from skerry.errors import UnavailableError
 from skerry_common import files, tls
 from skerry_common.calling import call, dial
 from skerry_common.installation import Installation
-from skerry_common.layout import Layout
 from skerry_common.settings import Settings
 from skerry_common.tasks import all_settled
 from skerry_dataplane import cgroup
 from skerry_stack import access, authority, identities, postgres, prerequisites, topology
 from skerry_stack.child import Child
 from skerry_stack.confine import Confinement
+from skerry_stack.lock import exclusively
 from skerry_stack.status import ServiceStatus, Status
 from skerry_stack.sweep import sweep
 from skerry_stack.topology import Role
@@ -43,18 +41,6 @@ class Plan:
     installation: Installation | None
     # Present when the machine is a node of another stack, and so has no control side.
     node_identity: tls.Identity | None
-
-
-@contextmanager
-def exclusively(layout: Layout) -> Iterator[None]:
-    with os.fdopen(os.open(layout.home / "lock", os.O_RDWR | os.O_CREAT, 0o600)) as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FailedPreconditionError(
-                f"another `skerry up` or `down` is using {layout.home}; wait for it to finish"
-            ) from None
-        yield
 
 
 class Supervisor:
@@ -78,10 +64,10 @@ class Supervisor:
         )
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        with exclusively(self._layout):
+        with exclusively(self._layout) as lock:
             # VMs that outlived an earlier supervisor must not be lost to a start that fails.
             keep_machines = bool(cgroup.machine_ids(self._layout.stack_name))
-            life = asyncio.create_task(self._live(on_ready))
+            life = asyncio.create_task(self._live(lock, on_ready))
             for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 asyncio.get_running_loop().add_signal_handler(number, life.cancel)
             await asyncio.wait([life])
@@ -91,7 +77,7 @@ class Supervisor:
             if not life.cancelled():
                 life.result()
 
-    async def _live(self, on_ready: Callable[[], None]) -> None:
+    async def _live(self, lock: int, on_ready: Callable[[], None]) -> None:
         self._prepare_folders()
         self._hand_out_identities()
         if topology.POSTGRES in self._roles:
@@ -99,7 +85,7 @@ class Supervisor:
         if self._settings.database_url and self._status.url:
             await (await connect(self._database_url, patience_seconds=3)).close()
         # They all start at once, and each waits for the ones that it needs.
-        starts = [child.start() for child in self._children.values()]
+        starts = [child.start(lock) for child in self._children.values()]
         try:
             async with asyncio.TaskGroup() as group:
                 for start in (*starts, self._register_key(), self._watch_join()):
@@ -110,7 +96,7 @@ class Supervisor:
         self._publish()
         on_ready()
         await asyncio.gather(
-            self._trim_logs(), *(child.keep_running() for child in self._children.values())
+            self._trim_logs(), *(child.keep_running(lock) for child in self._children.values())
         )
 
     async def _stop(self) -> None:

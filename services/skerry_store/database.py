@@ -45,7 +45,9 @@ async def open_database(url: str, patience_seconds: float = 30) -> AsyncIterator
         await connection.close()
     pool = await asyncpg.create_pool(
         url,
-        min_size=1,
+        # With a floor, the pool would log a traceback for every reconnect that an outage fails.
+        min_size=0,
+        max_inactive_connection_lifetime=0,
         max_size=_POOL_SIZE,
         command_timeout=_TIMEOUT_SECONDS,
         init=_use_json,

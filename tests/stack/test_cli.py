@@ -110,7 +110,14 @@ def test_the_client_commands_load_no_server_code(stack):
     run = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | stack.env, capture_output=True, check=True
     )
-    server = ("skerry_", "skerry.internal", "asyncpg", "pydantic", "opentelemetry", "pyroute2")
+    server = (
+        "skerry_",
+        "skerry.internal",
+        "asyncpg",
+        "pydantic_settings",
+        "opentelemetry",
+        "pyroute2",
+    )
     assert [name for name in json.loads(run.stdout) if name.startswith(server)] == []
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import pwd
+import re
 import shutil
 import signal
 import socket
@@ -68,7 +69,7 @@ def test_down_cleans_up_after_a_supervisor_that_was_killed(new_stack):
     stack.client.create()
     os.kill(stack.status()["pid"], signal.SIGKILL)
     stack.ok("down")
-    eventually(lambda: stack.kernel_traces() == [])
+    assert stack.kernel_traces() == []
 
 
 def test_a_second_stack_shares_the_machine_from_another_namespace(stack, sandbox, new_stack):
@@ -143,7 +144,9 @@ def test_a_taken_port_a_missing_program_and_a_bad_setting_are_named(new_stack, t
         line = stack.complaint("up", "--detach")
     assert stack.address in line
     assert "SKERRY_API_LISTEN" in line
-    assert "apt-get install qemu-system-x86" in stack.complaint("up", env={"PATH": str(tmp_path)})
+    assert re.search(
+        "apt-get install .*qemu-system-x86", stack.complaint("up", env={"PATH": str(tmp_path)})
+    )
     assert "SKERRY_VMM cannot be 'kvm'" in stack.complaint("up", env={"SKERRY_VMM": "kvm"})
     nowhere = {"SKERRY_DATABASE_URL": f"postgresql://me:hunter2@{world.free_address()}/db"}
     line = stack.complaint("up", "--detach", env=nowhere)

@@ -78,7 +78,7 @@ class Stack:
         self.ok("down")
         logs = "".join(path.read_text() for path in self.layout.logs.glob("*.log"))
         shutil.rmtree(self.home, ignore_errors=True)
-        assert "Traceback" not in logs, logs
+        assert "Traceback" not in logs, logs[logs.find("Traceback") - 200 :][:4000]
 
     @cached_property
     def credentials(self):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import socket
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ import h11
 from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from skerry.errors import FailedPreconditionError, printable
-from skerry_common import files, tools
+from skerry_common import files, linux, tools
 from skerry_dataplane import jail as names
 from skerry_dataplane.jail import Jail, connect_unix
 from skerry_dataplane.vmm.driver import (
@@ -130,6 +131,8 @@ class Firecracker:
         self.fingerprint = f"firecracker {release}, {host_fingerprint()}, {limits}"
 
     def prepare(self, jail: Jail, shape: Shape, snapshot: Path | None, held: ExitStack) -> Launch:
+        # Firecracker attaches to the tap after it has given up root.
+        os.close(linux.open_tap(wiring.TRAFFIC.tap, owner=jail.uid))
         if snapshot:
             jail.share(snapshot / names.MEMORY, names.MEMORY)
             jail.share(snapshot / names.STATE, names.STATE)
@@ -213,5 +216,7 @@ async def _request(jail: Jail, method: str, path: str, body: dict[str, Any]) -> 
             else:
                 break
     if status != 204:
-        detail = printable(answer.decode(errors="replace"))
+        detail = printable(
+            answer.decode(errors="replace").removeprefix('{"fault_message":').strip('"}')
+        )
         raise VmmError(f"Firecracker refused {method} {path}: {detail}")

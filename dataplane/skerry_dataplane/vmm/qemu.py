@@ -37,7 +37,8 @@ _TRANSLATION_CACHE_MIB = 256
 # Memory is a shared file, so a migration that ignores it carries the devices alone.
 _MIGRATION = [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
 
-logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
+# The library logs a QEMU that has died as a bug of its own. The error is raised all the same.
+logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL + 1)
 
 
 class Qemu:

@@ -17,8 +17,11 @@ T = TypeVar("T")
 
 
 class NodeLostError(errors.UnavailableError):
-    def __init__(self, name: str) -> None:
-        super().__init__(f"node {name} is not connected; see `skerry status`", "NODE_DISCONNECTED")
+    """The stream ended with a command unanswered. It can be sent again if the node returns."""
+
+
+def _away(name: str, kind: type[errors.SkerryError] = NodeLostError) -> errors.SkerryError:
+    return kind(f"node {name} is not connected; see `skerry status`", "NODE_DISCONNECTED")
 
 
 class Session:
@@ -52,7 +55,7 @@ class Session:
 
     async def send(self, command: pb.Command) -> None:
         if self._is_closed:
-            raise NodeLostError(self.node.name)
+            raise _away(self.node.name)
         command.sequence = next(self._sequence)
         command.trace_context.update(telemetry.outgoing_context())
         answer = self._awaited[command.sequence] = asyncio.get_running_loop().create_future()
@@ -77,7 +80,7 @@ class Session:
         self.outbox.put_nowait(None)
         for answer in self._awaited.values():
             if not answer.done():
-                answer.set_exception(NodeLostError(self.node.name))
+                answer.set_exception(_away(self.node.name))
 
 
 class Fleet:
@@ -101,7 +104,7 @@ class Fleet:
     async def session(self, name: str) -> Session:
         session = await self._patiently(lambda: self.get(name))
         if session is None:
-            raise NodeLostError(name)
+            raise _away(name, errors.UnavailableError)
         return session
 
     async def sessions(self) -> dict[str, Session]:
