@@ -1,6 +1,7 @@
 """Calls to a guest's agent. Every byte of an answer is treated as hostile."""
 
 import asyncio
+import itertools
 import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
@@ -18,6 +19,7 @@ from skerry_guest.protocol import Connection, Frame, Header, ProtocolError
 
 # How long an agent may take to begin an answer that needs no waiting.
 _ANSWER_SECONDS = 60
+_FIRST_WAKE_SECONDS = 3
 _RECONNECT_PAUSE_SECONDS = 0.02
 _ERRORS: dict[str, type[errors.SkerryError]] = {
     "PROGRAM_NOT_FOUND": errors.FailedPreconditionError,
@@ -44,8 +46,11 @@ async def wake(machine: Machine, env: Mapping[str, str], grow_to_bytes: int = 0)
         "grow_to_bytes": grow_to_bytes,
     }
 
+    # Firecracker can drop a connection without closing it. A busy node needs longer each time.
+    patience = (_FIRST_WAKE_SECONDS * 2**doublings for doublings in itertools.count())
+
     async def attempt() -> None:
-        async with machine.connect() as connection:
+        async with machine.connect() as connection, asyncio.timeout(next(patience)):
             await connection.send(header, os.urandom(64))
             if (await _receive(connection)).header.get("version") != protocol.VERSION:
                 raise ProtocolError("it speaks another version of the protocol")
@@ -140,11 +145,21 @@ async def _follow(
                     has_started = True
                     offset = event.offset + len(event.stdout) + len(event.stderr)
                     try:
-                        frame = await _receive(connection)
+                        frame = await _next_event(connection)
                     except OSError:
                         break
             request = _attachment(process, offset)
             await asyncio.sleep(_RECONNECT_PAUSE_SECONDS)
+
+
+async def _next_event(connection: Connection) -> Frame:
+    while True:
+        async with asyncio.timeout(3 * protocol.HEARTBEAT_SECONDS):
+            frame = await _receive(connection)
+        if frame.header:
+            return frame
+        # However fast a guest sends heartbeats, it cannot keep this process busy with them.
+        await asyncio.sleep(_RECONNECT_PAUSE_SECONDS)
 
 
 def _attachment(process: str, offset: int) -> Frame:

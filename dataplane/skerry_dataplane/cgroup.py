@@ -19,6 +19,7 @@ _ROOT = Path("/sys/fs/cgroup")
 _CONTROLLERS = ("memory", "cpu", "pids")
 _PERIOD_MICROSECONDS = 100_000
 _MAX_THREADS = 256
+_PF_KTHREAD = 0x200000
 
 
 class Cgroup:
@@ -47,10 +48,12 @@ class Cgroup:
             (self._folders[index] / name).write_text(value)
 
     def pids(self) -> list[int]:
+        """Leaves out the kernel thread that KVM puts beside a VMM before Linux 6.13."""
         try:
-            return [int(pid) for pid in (self._folders[0] / "cgroup.procs").read_text().split()]
+            members = (self._folders[0] / "cgroup.procs").read_text().split()
         except FileNotFoundError:
             return []
+        return [int(pid) for pid in members if is_user_process(int(pid))]
 
     def ran_out_of_memory(self) -> bool:
         events = self._folders[0] / ("memory.events" if self._is_v2 else "memory.oom_control")
@@ -71,6 +74,14 @@ class Cgroup:
         for folder in self._folders:
             with suppress(FileNotFoundError):
                 folder.rmdir()
+
+
+def is_user_process(pid: int) -> bool:
+    try:
+        flags = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[6]
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return not int(flags) & _PF_KTHREAD
 
 
 def prepare(stack_name: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,18 +13,20 @@ _TAIL_BYTES = 8 << 10
 _READ_BYTES = 64 << 10
 # With one read per rest, a guest that floods its console costs this process next to nothing.
 _REST_SECONDS = 0.1
+_HALT = re.compile(rb"\] reboot: (System halted|Power down|Power off not available)")
 _PANIC = re.compile(r"Kernel panic - not syncing: (.*)")
 
 
 class Console:
     """A named pipe, which a restarted data plane can open again and which never fills a disk."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, on_halt: Callable[[], None]) -> None:
         if not path.exists():
             os.mkfifo(path, 0o600)
         # The VMM inherits this. As it is open for reading too, a write never raises SIGPIPE.
         self.descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
         self._tail = b""
+        self._on_halt = on_halt
         self._loop = asyncio.get_running_loop()
         self._rest = self._loop.call_soon(self._listen)
 
@@ -48,6 +51,8 @@ class Console:
 
     def _on_readable(self) -> None:
         self._read()
+        if _HALT.search(self._tail):
+            self._on_halt()
         self._loop.remove_reader(self.descriptor)
         self._rest = self._loop.call_later(_REST_SECONDS, self._listen)
 

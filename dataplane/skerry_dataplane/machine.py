@@ -6,6 +6,7 @@ import signal
 import subprocess
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from skerry.errors import FailedPreconditionError
@@ -21,6 +22,7 @@ _JOIN_THEN_EXEC = 'while [ "$1" != -- ]; do echo 0 >"$1" || exit; shift; done; s
 # A guest that is still booting answers nothing, and TCP would back off for longer each time.
 _CONNECT_SECONDS = 2
 _MAX_AGENT_HEADER_BYTES = 64 << 10
+_SHUT_DOWN = "the guest shut down or rebooted"
 
 
 class Machine:
@@ -29,12 +31,14 @@ class Machine:
         self.jail = jail
         self.cgroup = cgroup
         self.shape = shape
-        self.console = Console(jail.folder / "console")
+        # A guest that halts leaves its VMM running, and says so only on its console.
+        self.console = Console(jail.folder / "console", partial(self._end, _SHUT_DOWN))
         # Resolves to why the VMM ended.
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._pidfd: int | None = None
         self._child: subprocess.Popen[bytes] | None = None
-        self._was_killed = False
+        self._killed_because = ""
+        self._connections: set[Connection] = set()
         self._on_end: set[Callable[[], object]] = set()
 
     @property
@@ -53,9 +57,7 @@ class Machine:
 
     async def kill(self) -> None:
         if self._pidfd is not None:
-            self._was_killed = True
-            with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            self._end("it was deleted")
             await asyncio.shield(self.ended)
         self.console.close()
 
@@ -93,13 +95,17 @@ class Machine:
             sock = await self.driver.connect(self.jail)
         reader, writer = await asyncio.open_connection(sock=sock, limit=256 << 10)
         connection = Connection(reader, writer, _MAX_AGENT_HEADER_BYTES)
-        # TCP to a guest that no longer exists would stay open in silence.
-        self._on_end.add(connection.abort)
+        self._connections.add(connection)
         try:
             self.check_alive()
             yield connection
         finally:
-            self._on_end.discard(connection.abort)
+            self._connections.discard(connection)
+            connection.abort()
+
+    def cut_connections(self) -> None:
+        """For when the guest's ends are gone, which neither TCP nor Firecracker's vsock reports."""
+        for connection in self._connections:
             connection.abort()
 
     def check_alive(self) -> None:
@@ -108,6 +114,12 @@ class Machine:
                 f"sandbox {self.id} is no longer running: {self.ended.result()}",
                 "SANDBOX_NOT_RUNNING",
             )
+
+    def _end(self, cause: str) -> None:
+        if self._pidfd is not None and not self._killed_because:
+            self._killed_because = cause
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     def _spawn(self, snapshot: Path | None) -> subprocess.Popen[bytes]:
         # One CPU beyond the guest's is for the VMM's device threads.
@@ -134,13 +146,14 @@ class Machine:
         os.close(pidfd)
         self._pidfd = None
         self.ended.set_result(self._cause(self._child.wait() if self._child else None))
+        self.cut_connections()
         for callback in list(self._on_end):
             callback()
 
     def _cause(self, status: int | None) -> str:
         """An adopted VMM is not this process's child, so its status is unknown."""
-        if self._was_killed:
-            return "it was deleted"
+        if self._killed_because:
+            return self._killed_because
         if panic := self.console.panic():
             return f"the guest's kernel panicked ({panic})"
         if self.cgroup.ran_out_of_memory():
@@ -150,5 +163,5 @@ class Machine:
         if status < 0:
             return f"its VMM was killed by signal {-status}"
         if status == 0:
-            return "the guest shut down or rebooted"
+            return _SHUT_DOWN
         return f"its VMM exited with status {status} ({self.console.last_line()})"

@@ -103,6 +103,7 @@ class Machines:
             async with machine.operation("save", seconds=300):
                 await self.driver.pause(machine.jail)
                 await self.driver.save(machine.jail, machine.shape, folder)
+            machine.cut_connections()
             # A snapshot keeps the kernel and tools that it was made with.
             for name in GUEST_FILES:
                 (folder / name).hardlink_to(machine.jail.folder / name)

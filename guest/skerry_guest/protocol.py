@@ -15,6 +15,8 @@ VERSION = 1
 # Room for the largest command and environment after JSON has escaped every character.
 MAX_HEADER_BYTES = 8 << 20
 MAX_PAYLOAD_BYTES = 1 << 20
+# A silent process's stream carries an empty frame this often, to tell it from a frozen guest.
+HEARTBEAT_SECONDS = 10
 
 _LENGTHS = struct.Struct(">II")
 

@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_fixed
 
 from skerry import errors
-from skerry.config import Connection
+from skerry.config import Connection, is_loopback
 from skerry.v1 import node_pb2_grpc, process_pb2_grpc, sandbox_pb2_grpc
 
 T = TypeVar("T")
@@ -47,6 +47,11 @@ def drive(work: Coroutine[Any, Any, T] | Awaitable[T]) -> T:
         result: T = done.value
         return result
     raise errors.InvalidArgumentError("the blocking client cannot await; use AsyncClient")
+
+
+def _is_passing(error: BaseException) -> bool:
+    """In both cases the call may have been carried out, and only repeating it will tell."""
+    return errors.is_unreachable(error) or getattr(error, "reason", "") == "DATABASE_DOWN"
 
 
 class Transport(ABC):
@@ -82,7 +87,7 @@ class Transport(ABC):
     async def repeating(
         self,
         attempt: Callable[[], Awaitable[T]],
-        when: Callable[[BaseException], bool] = errors.is_unreachable,
+        when: Callable[[BaseException], bool] = _is_passing,
     ) -> T:
         """For work that is safe to repeat."""
 
@@ -114,6 +119,10 @@ class Transport(ABC):
         """Runs `work` concurrently, and returns what abandons it."""
 
     @abstractmethod
+    async def off_loop(self, blocking: Callable[[], T]) -> T:
+        """Calls something that may block for long, without holding up other work."""
+
+    @abstractmethod
     def _grpc(self) -> Any: ...
 
     @abstractmethod
@@ -128,9 +137,8 @@ class Transport(ABC):
     def _method(self, name: str) -> Any:
         """The channel is opened late, because an async one belongs to the loop that opens it."""
         if not self._methods:
-            is_local = self._target.startswith(("127.", "localhost:", "[::1]"))
             options = (
-                ("grpc.enable_http_proxy", int(not is_local)),
+                ("grpc.enable_http_proxy", int(not is_loopback(self._target))),
                 ("grpc.initial_reconnect_backoff_ms", 100),
                 ("grpc.max_reconnect_backoff_ms", 1000),
                 ("grpc.keepalive_time_ms", 30_000),
@@ -163,6 +171,9 @@ class AsyncTransport(Transport):
     def alongside(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
         return asyncio.create_task(work).cancel
 
+    async def off_loop(self, blocking: Callable[[], T]) -> T:
+        return await asyncio.to_thread(blocking)
+
     def _grpc(self) -> Any:
         return grpc.aio
 
@@ -182,6 +193,9 @@ class BlockingTransport(Transport):
         # A thread cannot be stopped. This one ends with its work, and never holds up an exit.
         threading.Thread(target=drive, args=(work,), daemon=True).start()
         return lambda: None
+
+    async def off_loop(self, blocking: Callable[[], T]) -> T:
+        return blocking()
 
     def _grpc(self) -> Any:
         return grpc

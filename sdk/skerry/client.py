@@ -1,12 +1,15 @@
 """The way in: create, find and list."""
 
+import asyncio
 import builtins
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 from skerry import config
 from skerry._transport import AsyncTransport, Transport, build
+from skerry.errors import SkerryError
 from skerry.sandbox import AsyncSandbox
 from skerry.v1 import node_pb2, sandbox_pb2, trace_pb2
 
@@ -33,7 +36,8 @@ class AsyncClient:
     ) -> AsyncSandbox:
         """Returns a sandbox that can run a command. As a context manager, it deletes itself.
 
-        A second create with the same `request_id` returns the same sandbox.
+        A second create with the same `request_id` returns the same sandbox. Without one, a create
+        that is interrupted or cancelled waits for its sandbox and deletes it.
         """
         sandbox = build(
             sandbox_pb2.Sandbox,
@@ -50,8 +54,19 @@ class AsyncClient:
             sandbox=sandbox,
             request_id=request_id or str(uuid.uuid4()),
         )
-        created = await self._transport.call_repeating("CreateSandbox", request)
-        return AsyncSandbox(self._transport, created)
+
+        async def send() -> AsyncSandbox:
+            created = await self._transport.call_repeating("CreateSandbox", request)
+            return AsyncSandbox(self._transport, created)
+
+        try:
+            return await send()
+        except (KeyboardInterrupt, asyncio.CancelledError):
+            # The create goes on without its caller, who would never learn the id.
+            if request_id is None:
+                with suppress(SkerryError):
+                    await (await send()).delete()
+            raise
 
     async def get(self, sandbox: str) -> AsyncSandbox:
         """Finds a sandbox by its id or its name."""

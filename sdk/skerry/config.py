@@ -45,8 +45,17 @@ class Connection:
         )
 
 
+def is_loopback(address: str) -> bool:
+    return address.startswith(("127.", "localhost:", "[::1]"))
+
+
+def absolute(path: str | Path) -> Path:
+    """`Path.expanduser` and `Path.resolve` would raise for an unknown user or a loop of links."""
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
+
+
 def home() -> Path:
-    return Path(os.environ.get("SKERRY_HOME") or DEFAULT_HOME).expanduser().resolve()
+    return absolute(os.environ.get("SKERRY_HOME") or DEFAULT_HOME)
 
 
 def client_file(home: Path, uid: int) -> Path:

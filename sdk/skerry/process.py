@@ -4,6 +4,7 @@ import io
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any, Literal, Self
 
 from google.protobuf.message import Message
@@ -172,7 +173,7 @@ class AsyncProcess:
 
     async def _feed(self, stdin: Stdin, failures: list[Exception]) -> None:
         try:
-            async with aclosing(_chunks(stdin)) as chunks:
+            async with aclosing(_chunks(self._transport, stdin)) as chunks:
                 async for chunk in chunks:
                     if not await self.write(chunk):
                         return
@@ -199,17 +200,18 @@ def _is_outage(error: BaseException) -> bool:
     return isinstance(error, errors.UnavailableError)
 
 
-async def _chunks(stdin: Stdin) -> AsyncGenerator[bytes | str, None]:
+async def _chunks(transport: Transport, stdin: Stdin) -> AsyncGenerator[bytes | str, None]:
     if isinstance(stdin, bytes | bytearray | str):
         yield stdin
-    elif isinstance(stdin, io.IOBase):
-        # Iterating a file would make a call of every line. read1 does not wait for a full buffer.
-        read: Any = getattr(stdin, "read1", stdin.read)
-        while chunk := read(limits.MAX_STDIN_CHUNK_BYTES):
-            yield chunk
     elif isinstance(stdin, AsyncIterable):
         async for chunk in stdin:
             yield chunk
-    else:
-        for chunk in stdin:
+    elif isinstance(stdin, io.IOBase):
+        # Iterating a file would make a call of every line. read1 does not wait for a full buffer.
+        read: Any = getattr(stdin, "read1", stdin.read)
+        while chunk := await transport.off_loop(partial(read, limits.MAX_STDIN_CHUNK_BYTES)):
             yield chunk
+    else:
+        rest = iter(stdin)
+        while (item := await transport.off_loop(lambda: next(rest, None))) is not None:
+            yield item

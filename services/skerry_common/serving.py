@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 import signal
 import sys
 from collections.abc import Awaitable, Callable
@@ -86,6 +87,9 @@ def run(name: str, main: Callable[[Service], Awaitable[None]]) -> None:
         format="%(asctime)s %(levelname)s %(message)s%(trace)s",
         handlers=[handler],
     )
+    # Every VM and every running command costs descriptors, and sudo leaves a soft limit of 1024.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     flush = telemetry.configure(name)
     try:
         asyncio.run(_serve(main))

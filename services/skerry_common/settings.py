@@ -35,7 +35,7 @@ def _lower(value: object) -> object:
 
 
 Address = Annotated[str, AfterValidator(_address)]
-AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+AbsolutePath = Annotated[Path, AfterValidator(config.absolute)]
 Positive = Annotated[int, Field(gt=0)]
 
 

@@ -27,6 +27,7 @@ class Child:
     log: Path
     until_ready: Callable[[], Awaitable[object]]
     on_change: Callable[[], None]
+    start_seconds: float
     stop_signal: int = signal.SIGTERM
     _process: asyncio.subprocess.Process | None = field(default=None, init=False)
 
@@ -48,8 +49,11 @@ class Child:
         ready = asyncio.ensure_future(self.until_ready())
         ended = asyncio.ensure_future(self._process.wait())
         try:
-            await asyncio.wait((ready, ended), return_when=asyncio.FIRST_COMPLETED)
-            if ended.done():
+            await asyncio.wait(
+                (ready, ended), timeout=self.start_seconds, return_when=asyncio.FIRST_COMPLETED
+            )
+            if ended.done() or not ready.done():
+                await self.stop()
                 raise SkerryError(
                     f"{self.status.name} did not start: {self.last_line()} (see {self.log})"
                 )
@@ -70,7 +74,7 @@ class Child:
             was_stable = time.monotonic() - since > _STABLE_SECONDS
             pause = 0 if was_stable else min(pause * 2 + 0.05, _MAX_PAUSE_SECONDS)
             await asyncio.sleep(pause)
-            with suppress(SkerryError):
+            with suppress(SkerryError, OSError):
                 await self.start(lock)
 
     async def stop(self) -> None:

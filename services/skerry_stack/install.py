@@ -6,6 +6,7 @@ from pathlib import Path
 from skerry.errors import FailedPreconditionError
 from skerry_common import files
 from skerry_common.installation import Installation
+from skerry_common.layout import Layout
 from skerry_common.settings import Settings
 from skerry_guest.recipe.base import build_base
 from skerry_guest.recipe.builder import Builder, BuildError, Progress
@@ -13,15 +14,24 @@ from skerry_guest.recipe.guest import build_guest
 from skerry_stack import firecracker_release, identities, prerequisites
 
 
-def prepare_home(home: Path) -> None:
+def prepare_home(layout: Layout) -> None:
     """Services and clients pass through the home. Everything in it guards itself."""
+    home = layout.home
     if not home.exists():
         files.make_folder(home, 0o755)
+    # `uid-base` marks a home as Skerry's, and so as one from which `scripts/uninstall` deletes.
+    if not (home / "uid-base").exists():
+        for name in ("clients", "doctor", "logs", "services"):
+            if (home / name).exists():
+                raise FailedPreconditionError(
+                    f"{home} has a {name} that is not Skerry's; set SKERRY_HOME to a new folder"
+                )
+    identities.uid_base(layout)
     home.chmod(home.stat().st_mode | stat.S_IXGRP | stat.S_IXOTH)
 
 
 def install(settings: Settings, vmm: str, progress: Progress) -> Installation:
-    prepare_home(settings.home)
+    prepare_home(settings.layout)
     builder = Builder(
         settings.cache,
         progress,

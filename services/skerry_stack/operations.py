@@ -47,7 +47,7 @@ def up(*, detach: bool, join: Path | None, no_node: bool) -> None:
     identity = _node_identity(settings, join)
     if identity and no_node:
         raise InvalidArgumentError("--no-node cannot be used on a node that joins with --join")
-    prepare_home(settings.home)
+    prepare_home(settings.layout)
     with exclusively(settings.layout):
         _check_before_building(settings, identity, no_node)
     with ExitStack() as display:
@@ -103,10 +103,11 @@ def add_node(name: str, output: Path, controller: str | None) -> None:
         ) from None
     if host in _ANY_ADDRESS:
         raise InvalidArgumentError(f"a node cannot dial {controller}; give --controller HOST:PORT")
-    prepare_home(settings.home)
+    prepare_home(settings.layout)
     identity = authority.issue_for_node(settings.layout, name, controller)
     files.write_atomically(output, identity.serialize(), owner=int(os.environ.get("SUDO_UID", 0)))
-    _say(f"Copy {output} to the node, and there run: sudo skerry up --detach --join {output.name}")
+    _say(f"Copy {output} to the node, set dataplane_listen there, and run:")
+    _say(f"    sudo skerry up --detach --join {output.name}")
 
 
 def _as_root() -> Settings:
@@ -144,6 +145,11 @@ def _check_before_building(
         advertised = settings.dataplane_advertise or settings.dataplane_listen
         if split_address(advertised)[0] in _ANY_ADDRESS:
             raise InvalidArgumentError(f"the API cannot dial {advertised}; set dataplane_advertise")
+        if config.is_loopback(advertised) and not config.is_loopback(identity.controller):
+            raise InvalidArgumentError(
+                f"the API cannot reach this node at {advertised}; set dataplane_listen to this "
+                "machine's own HOST:PORT"
+            )
         prerequisites.check_port(settings.dataplane_listen, "dataplane_listen")
         return
     if not settings.database_url:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,8 +14,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tenacity import retry, retry_if_exception_type, retry_if_result, wait_fixed
 
 from skerry.errors import UnavailableError
-from skerry_common import files, tls
-from skerry_common.calling import call, dial
+from skerry_common import files, ids, tls
+from skerry_common.calling import START_SECONDS, call, dial
 from skerry_common.installation import Installation
 from skerry_common.settings import Settings
 from skerry_common.tasks import all_settled
@@ -28,11 +29,13 @@ from skerry_stack.sweep import sweep
 from skerry_stack.topology import Role
 from skerry_store import keys
 from skerry_store.database import connect, open_database
+from skerry_store.sandboxes import ID_PREFIX
 
 # Root's environment may hold anything, so services get only this much of it.
 _INHERITED = ("PATH", "LANG", "TZ", "OTEL_", "SSL_CERT_", "GRPC_", "PYTHON", "LD_LIBRARY_PATH")
 _NOT_FOR_SERVICES = {"database_url", "debian_mirror", "proxy"}
 _JOIN_SECONDS = 30
+_CONTROL_START_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -65,14 +68,16 @@ class Supervisor:
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         with exclusively(self._layout) as lock:
-            # VMs that outlived an earlier supervisor must not be lost to a start that fails.
-            keep_machines = bool(cgroup.machine_ids(self._layout.stack_name))
             life = asyncio.create_task(self._live(lock, on_ready))
             for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-                asyncio.get_running_loop().add_signal_handler(number, life.cancel)
+                # nohup has asked for one of them to be ignored.
+                if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
+                    asyncio.get_running_loop().add_signal_handler(number, life.cancel)
             await asyncio.wait([life])
             await self._stop()
-            if life.cancelled() or not keep_machines:
+            # Only a request to stop ends sandboxes. After an error, the next `up` adopts them.
+            machines = cgroup.machine_ids(self._layout.stack_name)
+            if life.cancelled() or not any(ids.has_form(ID_PREFIX, id) for id in machines):
                 sweep(self._layout)
             if not life.cancelled():
                 life.result()
@@ -164,6 +169,7 @@ class Supervisor:
             self._layout.logs / f"{role.name}.log",
             until_ready=partial(self._serving, role.serves[0]),
             on_change=self._publish,
+            start_seconds=_CONTROL_START_SECONDS if role in topology.CONTROL else START_SECONDS,
         )
         if role != topology.POSTGRES:
             return child
@@ -220,4 +226,5 @@ class Supervisor:
         return bool(answer.status == health_pb2.HealthCheckResponse.SERVING)
 
     def _publish(self) -> None:
-        self._status.write(self._layout)
+        with suppress(OSError):
+            self._status.write(self._layout)

@@ -61,19 +61,15 @@ async def open_database(url: str, patience_seconds: float = 30) -> AsyncIterator
 
 async def connect(url: str, patience_seconds: float) -> "asyncpg.Connection[asyncpg.Record]":
     async def attempt() -> "asyncpg.Connection[asyncpg.Record]":
-        with _explaining_outages():
-            try:
+        try:
+            with _explaining_outages():
                 return await asyncpg.connect(url, timeout=10)
-            except (
-                ValueError,
-                asyncpg.InvalidAuthorizationSpecificationError,
-                asyncpg.InvalidCatalogNameError,
-            ) as error:
-                # The URL may hold a password, and a parser's complaint may quote it.
-                cause = "it is malformed" if isinstance(error, ValueError) else error
-                raise FailedPreconditionError(
-                    f"database_url does not work ({cause}); correct the setting"
-                ) from None
+        except (ValueError, asyncpg.PostgresError) as error:
+            # The URL may hold a password, and a parser's complaint may quote it.
+            cause = "it is malformed" if isinstance(error, ValueError) else printable(str(error))
+            raise FailedPreconditionError(
+                f"database_url does not work ({cause}); correct the setting"
+            ) from None
 
     return await AsyncRetrying(
         retry=retry_if_exception_type(UnavailableError),
@@ -88,6 +84,9 @@ def _explaining_outages() -> Iterator[None]:
     try:
         yield
     except _OUTAGES as error:
+        # asyncpg counts a bad argument among its interface errors.
+        if isinstance(error, ValueError):
+            raise
         cause = printable(str(error), 200) or type(error).__name__
         raise UnavailableError(
             f"PostgreSQL is not answering ({cause}); check that it runs, and database_url if set",

@@ -32,7 +32,7 @@ async def migrate(
             for number in sorted(number for number in scripts if number > current):
                 await connection.execute(scripts[number].read_text())
                 await connection.execute("INSERT INTO migrations VALUES ($1)", number)
-    except asyncpg.SyntaxOrAccessError as error:
+    except (asyncpg.SyntaxOrAccessError, asyncpg.ReadOnlySQLTransactionError) as error:
         raise FailedPreconditionError(
             f"Skerry's tables cannot be made ({error}); give it an empty database that it owns"
         ) from None

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from skerry.errors import FailedPreconditionError
+from skerry.errors import AbortedError, FailedPreconditionError
 from skerry_common import ids
 from skerry_dataplane import agent, cgroup
 from skerry_dataplane.machines import Machines
 from skerry_dataplane.vmm.driver import VmmError
+from skerry_guest import protocol
 from tests.conformance.conftest import DISK_MIB_PER_SECOND, VMM
 
 COUNT = "echo >/run/ask; cat /run/answer"
@@ -84,7 +85,7 @@ async def test_snapshots_chain_and_never_change_their_parent(rig, restore, snaps
     assert digest() == before
 
 
-async def test_output_continues_exactly_across_a_snapshot(rig, machine, sh):
+async def test_output_continues_exactly_across_a_snapshot(rig, machine, sh, monkeypatch):
     command = {"shell": "seq 1 20000; read -r </run/go; seq 20001 40000"}
     await sh(machine, "mkfifo /run/go")
     events = agent.run(machine, ids.new("prc"), command)
@@ -92,6 +93,8 @@ async def test_output_continues_exactly_across_a_snapshot(rig, machine, sh):
     await rig.snapshot(machine.id)
     await machine.driver.resume(machine.jail)
     await sh(machine, "echo >/run/go")
+    # Without heartbeats to fall back on, only the data plane's own reconnect can continue it.
+    monkeypatch.setattr(protocol, "HEARTBEAT_SECONDS", 3600)
     output += b"".join([event.stdout async for event in events])
     assert output.split() == [b"%d" % number for number in range(1, 40001)]
 
@@ -177,12 +180,23 @@ async def test_the_disk_is_no_faster_than_its_limit(machine, sh):
         ("echo c >/proc/sysrq-trigger", "kernel panicked (sysrq triggered crash)"),
         ("echo b >/proc/sysrq-trigger", "shut down or rebooted"),
         ("/.skerry/usr/bin/busybox poweroff -f", "shut down or rebooted"),
+        ("/.skerry/usr/bin/busybox halt -f", "shut down or rebooted"),
     ],
 )
 async def test_a_guest_that_ends_is_noticed_with_the_cause(rig, machine, line, cause):
     with pytest.raises(FailedPreconditionError) as error:
         await asyncio.wait_for(rig.run(machine.id, line), 90)
     assert cause in str(error.value)
+
+
+async def test_a_silent_command_is_waited_for_but_a_frozen_guest_is_not(machine, monkeypatch):
+    events = agent.run(machine, ids.new("prc"), {"shell": "sleep 11; echo spoke; sleep 600"})
+    assert [(await anext(events)).stdout for _ in range(2)] == [b"", b"spoke\n"]
+    await machine.driver.pause(machine.jail)
+    monkeypatch.setattr(protocol, "HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(agent, "_ANSWER_SECONDS", 0.1)
+    with pytest.raises(AbortedError, match="does not answer"):
+        await anext(events)
 
 
 async def test_a_killed_vmm_is_noticed(machine):

@@ -9,7 +9,7 @@ from tests.support.kvm_host import must, with_env
 @pytest.mark.timeout(1500)
 async def test_firecracker_passes_the_conformance_suite(kvm_host):
     pytest_there = with_env(
-        f"{kvm_host.python} -m pytest tests/conformance -q --durations=5 -p no:cacheprovider",
+        f"{kvm_host.python} -m pytest tests/conformance -q --timeout=180 -p no:cacheprovider",
         CONFORMANCE_VMM="firecracker",
         TESTS_CACHE=kvm_host.cache,
     )

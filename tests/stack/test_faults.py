@@ -1,5 +1,6 @@
 """Services die, and steps of a create fail. Nothing is lost, and nothing is left behind."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -134,3 +135,14 @@ def test_a_delete_during_a_create_wins(stack):
         doomed.delete()
         with pytest.raises(errors.AbortedError, match="deleted while it was being created"):
             creating.result()
+
+
+async def test_a_cancelled_create_leaves_no_sandbox(stack):
+    async with stack.async_client() as client:
+        labels = {"fate": "cancelled"}
+        creating = asyncio.create_task(client.create(labels=labels, memory_mib=264))
+        await asyncio.to_thread(eventually, lambda: stack.client.list(labels=labels))
+        creating.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await creating
+        assert await client.list(labels=labels) == []

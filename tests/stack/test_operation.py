@@ -152,6 +152,12 @@ def test_a_taken_port_a_missing_program_and_a_bad_setting_are_named(new_stack, t
     line = stack.complaint("up", "--detach", env=nowhere)
     assert "PostgreSQL is not answering" in line
     assert "hunter2" not in line
+    with given_database() as url:
+        for wrong in (f"{url}&no_such_option=1", url.replace("me@", "you@"), "mysql://me:hunter2@"):
+            line = stack.complaint("up", env={"SKERRY_DATABASE_URL": wrong})
+            assert ("database_url does not work" in line, "hunter2" in line) == (True, False)
+    (tmp_path / "logs").mkdir()
+    assert "not Skerry's" in stack.complaint("up", env={"SKERRY_HOME": str(tmp_path)})
     assert stack.kernel_traces() == []
 
 

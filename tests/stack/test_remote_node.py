@@ -108,6 +108,8 @@ def test_a_wrong_join_file_or_home_is_named(stack, node, new_stack, tmp_path):
     assert "cannot be named 'local'" in stack.complaint(
         "node", "add", "local", "-o", tmp_path / "x"
     )
-    joining = new_stack(vmm="qemu")
+    stack.ok("node", "add", "afar", "-o", tmp_path / "afar.json", "--controller", "192.0.0.1:1")
+    joining = new_stack()
+    assert "set dataplane_listen" in joining.complaint("up", "--join", tmp_path / "afar.json")
     joining.layout.state("controller").mkdir(parents=True)
     assert "another SKERRY_HOME" in joining.complaint("up", "--join", node.layout.joined)

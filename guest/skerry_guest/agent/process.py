@@ -10,7 +10,7 @@ from contextlib import suppress
 from skerry_guest.agent.cgroups import Cgroups
 from skerry_guest.agent.output import CHUNK_BYTES, Cursor, OutputLog
 from skerry_guest.agent.spawn import Child
-from skerry_guest.protocol import Frame, Header, Refusal
+from skerry_guest.protocol import HEARTBEAT_SECONDS, Frame, Header, Refusal
 
 # How long a reader that was cut off keeps its place, and so holds the process back.
 _RECONNECT_GRACE_SECONDS = 30
@@ -65,7 +65,11 @@ class Process:
                     return
                 else:
                     self._changed.clear()
+                    alarm = self._loop.call_later(HEARTBEAT_SECONDS, self._changed.set)
                     await self._changed.wait()
+                    alarm.cancel()
+                    if cursor.offset == self.output.end and self.exit is None:
+                        yield Frame({})
         finally:
             self._hold_place(cursor)
 

@@ -157,6 +157,8 @@ class _Signals:
         # The handler has interrupted a gRPC call, so it must not make one on the same thread.
         if self._process:
             threading.Thread(target=self._forward, args=(self._process,), daemon=True).start()
+        else:
+            os.write(2, b"skerry: interrupted; waiting to clean up\n")
 
     def _forward(self, process: Process) -> None:
         with suppress(SkerryError):

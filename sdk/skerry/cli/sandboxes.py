@@ -29,6 +29,10 @@ def create(
 ) -> None:
     """Create a sandbox, and print its id."""
     sandbox = options.create_sandbox(name, template, vcpus, memory, disk, env, labels, request_id)
+    if sandbox.info.state != "running":
+        raise SkerryError(
+            f"that --request-id made {sandbox.id}, which is {sandbox.info.state}; use another"
+        )
     if as_json:
         print_json(asdict(sandbox.info))
     else:

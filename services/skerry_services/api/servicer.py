@@ -47,6 +47,11 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
             sandbox = await self._intents.finish_create(id)
             if sandbox.state in (State.DELETING, State.DELETED):
                 raise AbortedError(f"sandbox {id} was deleted while it was being created")
+            if sandbox.state == State.FAILED:
+                await self._intents.delete(sandbox, "")
+                raise AbortedError(
+                    f"sandbox {id} ended as it started: {sandbox.failure}; try again"
+                )
         except SkerryError as error:
             _CREATE_SECONDS.record(time.monotonic() - started, {"error.type": error.code.name})
             raise

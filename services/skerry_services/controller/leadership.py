@@ -1,6 +1,7 @@
 """One controller leads, by holding a PostgreSQL advisory lock. Any other waits for it."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import NoReturn
@@ -14,6 +15,8 @@ from skerry_store.database import connect
 _LOCK = 0x536B_6572_7279_02
 _CHECK_SECONDS = 2
 _SILENCE_SECONDS = 20
+
+_log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
@@ -29,7 +32,9 @@ async def leading(url: str) -> AsyncIterator[Callable[[], Awaitable[NoReturn]]]:
         raise UnavailableError("the controller lost its connection to PostgreSQL, and so its lead")
 
     try:
-        await connection.execute("SELECT pg_advisory_lock($1)", _LOCK)
+        if not await connection.fetchval("SELECT pg_try_advisory_lock($1)", _LOCK):
+            _log.warning("another controller is using this database; waiting for it to stop")
+            await connection.execute("SELECT pg_advisory_lock($1)", _LOCK)
         yield watch
     finally:
         connection.terminate()

@@ -1,6 +1,7 @@
 import asyncio
 import os
 
+from skerry import limits
 from skerry.internal.v1 import dataplane_pb2, template_pb2, volume_pb2
 from skerry.internal.v1.controller_pb2 import Hello
 from skerry.internal.v1.template_pb2_grpc import TemplateServiceStub
@@ -40,7 +41,8 @@ async def main(service: serving.Service) -> None:
             vmm=vmm.name,
             vcpus=len(os.sched_getaffinity(0)),
             memory_mib=settings.node_memory_mib or default_memory_mib(),
-            disk_mib=pool.size_mib,
+            # Disks are sparse, so even a small pool can start a sandbox of the default size.
+            disk_mib=max(pool.size_mib, limits.DEFAULT_DISK_MIB),
             templates=[template.name for template in listing.templates],
         ),
         dataplane_address=settings.dataplane_advertise or settings.dataplane_listen,

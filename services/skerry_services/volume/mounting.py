@@ -4,20 +4,27 @@ import os
 import shutil
 from pathlib import Path
 
+from skerry.errors import ResourceExhaustedError
 from skerry_common import linux, tools
 from skerry_common.layout import Layout
 
-_SMALLEST_POOL_BYTES = 4 << 30
+_SMALLEST_POOL_BYTES = 2 << 30
 
 
 def mount(layout: Layout, size_gib: int | None = None) -> None:
     layout.pool.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if tools.run("stat", "--file-system", "--format=%T", layout.pool).strip() == "btrfs":
-        return
     backing = _backing_file(layout)
+    if os.path.ismount(layout.pool) or (not backing.exists() and _can_hold_jails(layout.pool)):
+        return
     if not backing.exists():
-        free_bytes = max(shutil.disk_usage(layout.home).free * 9 // 10, _SMALLEST_POOL_BYTES)
-        _format(backing, size_gib << 30 if size_gib else free_bytes)
+        free_bytes = shutil.disk_usage(layout.home).free
+        if free_bytes < _SMALLEST_POOL_BYTES:
+            raise ResourceExhaustedError(
+                f"{layout.home} has {free_bytes >> 20} MiB free, and the pool needs "
+                f"{_SMALLEST_POOL_BYTES >> 20}; free some space, or set SKERRY_HOME",
+                "DISK_FULL",
+            )
+        _format(backing, size_gib << 30 if size_gib else free_bytes * 9 // 10)
     # discard hands the space of deleted disks back to the filesystem under the sparse file.
     tools.run("mount", "-t", "btrfs", "-o", "loop,noatime,discard=async", backing, layout.pool)
     layout.pool.chmod(0o700)
@@ -29,6 +36,12 @@ def unmount(layout: Layout) -> None:
         linux.unmount(layout.pool)
         # Removing the mount point also detaches the copies that other mount namespaces hold.
         layout.pool.rmdir()
+
+
+def _can_hold_jails(folder: Path) -> bool:
+    """A jail has its own /dev/kvm and its own copy of Firecracker."""
+    is_btrfs = tools.run("stat", "--file-system", "--format=%T", folder).strip() == "btrfs"
+    return is_btrfs and not os.statvfs(folder).f_flag & (os.ST_NODEV | os.ST_NOEXEC)
 
 
 def _backing_file(layout: Layout) -> Path:

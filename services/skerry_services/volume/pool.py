@@ -4,9 +4,12 @@ import os
 import shutil
 from pathlib import Path
 
-from skerry.errors import InvalidArgumentError, NotFoundError
+from skerry.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from skerry_common import files, ids, tools
 from skerry_common.layout import Layout
+
+# What is kept for the machines that already run.
+_RESERVE_BYTES = 512 << 20
 
 
 class Pool:
@@ -42,6 +45,7 @@ class Pool:
             raise NotFoundError(f"{source.name} is not in the node's pool", "SOURCE_NOT_FOUND")
         if (source / "disk").stat().st_size > size_mib << 20:
             raise InvalidArgumentError(f"a disk of {size_mib} MiB cannot hold {source.name}")
+        self._check_room()
         partial = self._new_scratch()
         try:
             files.reflink(source / "disk", partial)
@@ -70,6 +74,18 @@ class Pool:
         folder = self._layout.snapshot(snapshot_id)
         if folder.exists():
             files.remove_tree(folder.rename(self._new_scratch()))
+
+    def _check_room(self) -> None:
+        """The pool may be a sparse file, which can promise more than the disk under it has."""
+        free_bytes = min(
+            shutil.disk_usage(each).free for each in (self._layout.pool, self._layout.home)
+        )
+        if free_bytes < _RESERVE_BYTES:
+            raise ResourceExhaustedError(
+                f"the node has only {free_bytes >> 20} MiB of disk free; delete sandboxes or free "
+                "some space",
+                "DISK_FULL",
+            )
 
     def _new_scratch(self) -> Path:
         return self._scratch / ids.new("tmp")

@@ -1,0 +1,41 @@
+"""The reference pages stay true to the code."""
+
+import re
+from pathlib import Path
+
+import pytest
+import typer.main
+
+from skerry import cli, limits
+from skerry_common.settings import Settings
+from skerry_guest.agent.table import MAX_RUNNING
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def first_cells(page):
+    return set(re.findall(r"^\| `(\w+)", (ROOT / "docs" / page).read_text(), re.MULTILINE))
+
+
+def test_every_setting_and_command_is_described():
+    assert set(Settings.model_fields) <= first_cells("settings.md")
+    assert set(typer.main.get_command(cli.app).commands) <= first_cells("cli.md")
+
+
+def test_the_table_of_limits_has_every_limit_and_no_other_number():
+    table = (ROOT / "docs/api.md").read_text().partition("## Limits")[2]
+    values = {value for name, value in vars(limits).items() if name.isupper()} - {"base"}
+    # Each string also costs 9 bytes: its NUL and its pointer.
+    assert set(map(int, re.findall(r"(?<!UTF-)\b\d+\b", table))) == {*values, MAX_RUNNING, 9}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())
+    ):
+        assert (page.parent / target).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
