@@ -8,6 +8,7 @@ two big-endian 32-bit lengths, a JSON object, then raw bytes. The first frame na
 import asyncio
 import json
 import struct
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,15 +50,19 @@ class Connection:
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         max_header_bytes: int = MAX_HEADER_BYTES,
+        max_write_bytes: int = sys.maxsize,
     ) -> None:
         self._reader = reader
         self._writer = writer
         self._max_header_bytes = max_header_bytes
+        self._max_write_bytes = max_write_bytes
 
     async def send(self, header: Header, payload: bytes = b"") -> None:
         encoded = json.dumps(header).encode()
-        self._writer.write(_LENGTHS.pack(len(encoded), len(payload)) + encoded + payload)
-        await self._writer.drain()
+        frame = memoryview(_LENGTHS.pack(len(encoded), len(payload)) + encoded + payload)
+        for start in range(0, len(frame), self._max_write_bytes):
+            self._writer.write(frame[start : start + self._max_write_bytes])
+            await self._writer.drain()
 
     async def receive(self) -> Frame:
         header_bytes, payload_bytes = _LENGTHS.unpack(await self._read(_LENGTHS.size))

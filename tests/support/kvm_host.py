@@ -83,7 +83,10 @@ class _NestingQemu(Qemu):
         jail.hand_over(drive)
         launch = super().prepare(jail, shape, snapshot, held)
         # This machine is never snapshotted, so its memory need not be written back to a file.
-        return replace(launch, argv=[a.replace("share=on", "share=off") for a in launch.argv])
+        argv = [argument.replace("share=on", "share=off") for argument in launch.argv]
+        # With a thread for each vCPU, QEMU's AMD-V now and then crashes this kernel or its guests.
+        argv[argv.index("-accel") + 1] += ",thread=single"
+        return replace(launch, argv=argv)
 
 
 @asynccontextmanager

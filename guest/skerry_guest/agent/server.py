@@ -4,6 +4,7 @@ import asyncio
 import gc
 import signal
 import socket
+import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import aclosing, suppress
@@ -16,11 +17,16 @@ from skerry_guest.agent.spawn import Command
 from skerry_guest.agent.table import ProcessTable
 from skerry_guest.protocol import Connection, Frame, Refusal
 
+# Linux splits a vsock packet of about 32 KiB or more over several buffers, and Firecracker before
+# 1.14 repeats part of such a packet when the node's socket fills up half-way through it.
+_MAX_VSOCK_WRITE_BYTES = 28 << 10
+
 
 class Agent:
     def __init__(self, cgroups: Cgroups) -> None:
         self._processes = ProcessTable(cgroups)
         self._env: dict[str, str] = {}
+        self._max_write_bytes = sys.maxsize
         self._tasks: set[asyncio.Task[object]] = set()
         self._calls: dict[str, Callable[[Frame, Connection], Awaitable[None]]] = {
             "wake": self._wake,
@@ -31,6 +37,8 @@ class Agent:
         }
 
     async def serve(self, listener: socket.socket) -> None:
+        if listener.family == socket.AF_VSOCK:
+            self._max_write_bytes = _MAX_VSOCK_WRITE_BYTES
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGCHLD, self._processes.reap)
         # The kernel gives process 1 only the signals that it handles, and Python handles this one.
@@ -41,7 +49,9 @@ class Agent:
         await server.serve_forever()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connection = Connection(reader, writer)
+        # With no buffer in between, writes reach the kernel one by one and are never joined.
+        writer.transport.set_write_buffer_limits(0)
+        connection = Connection(reader, writer, max_write_bytes=self._max_write_bytes)
         try:
             if network.is_node(writer.get_extra_info("peername")):
                 with suppress(ConnectionError):
