@@ -53,6 +53,7 @@ class Settings(BaseSettings):
     database_url: str | None = None
     controller_listen: Address | None = None
 
+    node_vcpus: Positive | None = None
     node_memory_mib: Positive | None = None
     dataplane_listen: Address = "127.0.0.1:7422"
     dataplane_advertise: Address | None = None

@@ -25,6 +25,7 @@ def on_node(kvm_host):
             SKERRY_CACHE_DIR=kvm_host.cache,
             SKERRY_FIRECRACKER_DIR=f"{kvm_host.cache}/{assets.firecracker().name}",
             SKERRY_DATAPLANE_LISTEN=address,
+            SKERRY_NODE_VCPUS=2,
         )
         return await must(kvm_host, line)
 

@@ -83,10 +83,7 @@ class _NestingQemu(Qemu):
         jail.hand_over(drive)
         launch = super().prepare(jail, shape, snapshot, held)
         # This machine is never snapshotted, so its memory need not be written back to a file.
-        argv = [argument.replace("share=on", "share=off") for argument in launch.argv]
-        # With a thread for each vCPU, QEMU's AMD-V now and then crashes this kernel or its guests.
-        argv[argv.index("-accel") + 1] += ",thread=single"
-        return replace(launch, argv=argv)
+        return replace(launch, argv=[a.replace("share=on", "share=off") for a in launch.argv])
 
 
 @asynccontextmanager
@@ -104,7 +101,8 @@ async def open_kvm_host(folder):
         await asyncio.to_thread(namespaces.add_taps, _LINKS)
         try:
             namespaces.assign(rig.layout, id, os.open(linux.THREAD_NAMESPACE, os.O_RDONLY))
-            await rig.machines.boot(id, guest, Shape(vcpus=2, memory_mib=4096))
+            # With a second vCPU, QEMU's AMD-V now and then crashes this kernel or its guests.
+            await rig.machines.boot(id, guest, Shape(vcpus=1, memory_mib=4096))
             host = EmulatedHost(rig, id)
             await must(host, "modprobe -a kvm-amd tun && mkdir /data && mount /dev/vdc /data")
             yield host

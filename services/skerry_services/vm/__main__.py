@@ -39,7 +39,7 @@ async def main(service: serving.Service) -> None:
         node=Node(
             name=identity.node if identity else tls.LOCAL_NODE,
             vmm=vmm.name,
-            vcpus=len(os.sched_getaffinity(0)),
+            vcpus=settings.node_vcpus or len(os.sched_getaffinity(0)),
             memory_mib=settings.node_memory_mib or default_memory_mib(),
             # Disks are sparse, so even a small pool can start a sandbox of the default size.
             disk_mib=max(pool.size_mib, limits.DEFAULT_DISK_MIB),
