@@ -19,7 +19,7 @@ from skerry_guest.protocol import Connection, Frame, Header, ProtocolError
 
 # How long an agent may take to begin an answer that needs no waiting.
 _ANSWER_SECONDS = 60
-_FIRST_WAKE_SECONDS = 3
+_FIRST_TRY_SECONDS = 3
 _RECONNECT_PAUSE_SECONDS = 0.02
 _ERRORS: dict[str, type[errors.SkerryError]] = {
     "PROGRAM_NOT_FOUND": errors.FailedPreconditionError,
@@ -46,8 +46,7 @@ async def wake(machine: Machine, env: Mapping[str, str], grow_to_bytes: int = 0)
         "grow_to_bytes": grow_to_bytes,
     }
 
-    # Firecracker can drop a connection without closing it. A busy node needs longer each time.
-    patience = (_FIRST_WAKE_SECONDS * 2**doublings for doublings in itertools.count())
+    patience = _growing_patience()
 
     async def attempt() -> None:
         async with machine.connect() as connection, asyncio.timeout(next(patience)):
@@ -171,6 +170,7 @@ async def _open(
     machine: Machine, request: Frame, *, patient: bool = False, repeatable: bool = True
 ) -> AsyncIterator[tuple[Connection, Frame]]:
     """Sends a request, and yields the connection with the first frame of the answer."""
+    patience = _growing_patience() if repeatable else itertools.repeat(_ANSWER_SECONDS)
     async with AsyncExitStack() as resources:
 
         async def connect() -> Connection:
@@ -179,7 +179,7 @@ async def _open(
 
         async def ask() -> tuple[Connection, Frame]:
             connection: Connection = await _retrying(_ANSWER_SECONDS)(connect)
-            async with asyncio.timeout(None if patient else _ANSWER_SECONDS):
+            async with asyncio.timeout(None if patient else next(patience)):
                 await connection.send(request.header, request.payload)
                 return connection, await _receive(connection)
 
@@ -201,6 +201,15 @@ def _number(frame: Frame, name: str, below: int = 2**62) -> int:
     if type(value) is not int or not 0 <= value < below:
         raise ProtocolError(f"its {name} is not a valid number")
     return value
+
+
+def _growing_patience() -> Iterator[float]:
+    """Seconds for each try.
+
+    Just after a snapshot, a guest on Firecracker can accept a connection and drop it without a
+    word, so the first try is short. A busy node needs longer each time.
+    """
+    return (min(_FIRST_TRY_SECONDS * 2**tries, _ANSWER_SECONDS) for tries in itertools.count())
 
 
 def _retrying(seconds: float) -> AsyncRetrying:
