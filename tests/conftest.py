@@ -8,6 +8,14 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 
+@pytest.fixture(scope="session")
+def internet(tmp_path_factory):
+    from tests.support.internet import open_internet
+
+    with open_internet(tmp_path_factory.mktemp("internet")) as internet:
+        yield internet
+
+
 def pytest_collection_finish(session):
     """Downloads and builds what the chosen tests need, and then cuts this process off."""
     tiers = {item.path.parent.name for item in session.items} - {"unit"}

@@ -60,6 +60,14 @@ async def wake(machine: Machine, env: Mapping[str, str], grow_to_bytes: int = 0)
         await _retrying(float("inf"))(attempt)
 
 
+async def trust(machine: Machine, authority: str) -> None:
+    await _tell(machine, Frame({"call": "trust"}, authority.encode()))
+
+
+async def set_env(machine: Machine, env: Mapping[str, str]) -> None:
+    await _tell(machine, Frame({"call": "env", "env": dict(env)}))
+
+
 async def settle(machine: Machine) -> None:
     """Before a base snapshot: reads in what a first command needs, and writes out dirty pages.
 
@@ -98,9 +106,7 @@ async def write_stdin(
 
 async def send_signal(machine: Machine, process: str, number: int) -> None:
     request = Frame({"call": "signal", "process": process, "signal": number})
-    with _explaining(machine):
-        async with _open(machine, request, repeatable=False):
-            return
+    await _tell(machine, request, repeatable=False)
 
 
 def parse_event(frame: Frame, process: str, offset: int) -> process_pb2.ProcessEvent:
@@ -159,6 +165,12 @@ async def _next_event(connection: Connection) -> Frame:
             return frame
         # However fast a guest sends heartbeats, it cannot keep this process busy with them.
         await asyncio.sleep(_RECONNECT_PAUSE_SECONDS)
+
+
+async def _tell(machine: Machine, request: Frame, *, repeatable: bool = True) -> None:
+    with _explaining(machine):
+        async with _open(machine, request, repeatable=repeatable):
+            return
 
 
 def _attachment(process: str, offset: int) -> Frame:

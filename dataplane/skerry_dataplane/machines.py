@@ -65,13 +65,15 @@ class Machines:
             )
         return self._machines[id]
 
-    async def boot(self, id: str, guest: str, shape: Shape) -> None:
+    async def boot(self, id: str, guest: str, shape: Shape, authority: str = "") -> None:
         async with self._launch(id, self._layout.image(guest), shape, None) as machine:
             with telemetry.span("boot"):
                 async with machine.operation("boot", seconds=300):
                     await self.driver.boot(machine.jail, shape)
                     size_bytes = self._layout.disk(id).stat().st_size
                     await agent.wake(machine, {}, grow_to_bytes=size_bytes)
+                    if authority:
+                        await agent.trust(machine, authority)
                     await agent.settle(machine)
 
     async def restore(self, id: str, snapshot_id: str, env: Mapping[str, str]) -> None:

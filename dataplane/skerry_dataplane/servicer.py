@@ -7,7 +7,8 @@ from google.protobuf.empty_pb2 import Empty
 
 from skerry.internal.v1 import dataplane_pb2 as pb
 from skerry.internal.v1 import dataplane_pb2_grpc
-from skerry_common.interceptor import Context
+from skerry_common.interceptor import Context, ends_with_caller
+from skerry_dataplane import agent
 from skerry_dataplane.machines import Machines
 from skerry_dataplane.vmm.driver import Shape
 
@@ -22,11 +23,16 @@ class DataplaneServicer(dataplane_pb2_grpc.DataplaneServiceServicer):
 
     async def BootMachine(self, request: pb.BootMachineRequest, context: Context) -> Empty:
         shape = Shape(request.shape.vcpus, request.shape.memory_mib)
-        await self._machines.boot(request.machine_id, request.guest, shape)
+        await self._machines.boot(request.machine_id, request.guest, shape, request.authority)
         return Empty()
 
     async def RestoreMachine(self, request: pb.RestoreMachineRequest, context: Context) -> Empty:
         await self._machines.restore(request.machine_id, request.snapshot_id, request.env)
+        return Empty()
+
+    @ends_with_caller
+    async def SetMachineEnv(self, request: pb.SetMachineEnvRequest, context: Context) -> Empty:
+        await agent.set_env(self._machines.get(request.machine_id), request.env)
         return Empty()
 
     async def SaveMachine(self, request: pb.SaveMachineRequest, context: Context) -> Empty:

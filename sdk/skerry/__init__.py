@@ -3,26 +3,31 @@
     with Client().create() as sandbox:
         print(sandbox.run("python3 -c 'print(6 * 7)'").stdout)
 
-`AsyncClient` has the same methods. The logic is written once, as coroutines, in `client`,
-`sandbox` and `process`. `blocking` derives the rest from it.
+`AsyncClient` has the same methods. The logic is written once, as coroutines, in one module for
+each noun. `blocking` derives the rest from it.
 """
 
+from skerry.audit import AuditRecord
 from skerry.blocking import Client, Process, Sandbox
 from skerry.client import AsyncClient
 from skerry.errors import SkerryError
 from skerry.process import AsyncProcess, Exit, Output, Result
 from skerry.sandbox import AsyncSandbox, SandboxInfo
+from skerry.secrets import Rate, SecretInfo
 
 __all__ = [
     "AsyncClient",
     "AsyncProcess",
     "AsyncSandbox",
+    "AuditRecord",
     "Client",
     "Exit",
     "Output",
     "Process",
+    "Rate",
     "Result",
     "Sandbox",
     "SandboxInfo",
+    "SecretInfo",
     "SkerryError",
 ]

@@ -15,29 +15,22 @@ import grpc
 from google.protobuf.message import Message
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_fixed
 
-from skerry import errors
+from skerry import errors, limits
 from skerry.config import Connection, is_loopback
-from skerry.v1 import node_pb2_grpc, process_pb2_grpc, sandbox_pb2_grpc
+from skerry.v1 import (
+    audit_pb2_grpc,
+    node_pb2_grpc,
+    process_pb2_grpc,
+    sandbox_pb2_grpc,
+    secret_pb2_grpc,
+)
 
 T = TypeVar("T")
-M = TypeVar("M", bound=Message)
 
 _RETRY_PAUSE_SECONDS = 0.2
 # Enough to ride out the restart of a service. An address that never answered gets fewer.
 _ATTEMPTS = 75
 _FIRST_CONTACT_ATTEMPTS = 2
-
-
-def build(kind: type[M], **fields: Any) -> M:
-    """Makes a request, and names the field if protobuf cannot hold its value."""
-    message = kind()
-    for name, value in fields.items():
-        try:
-            message.MergeFrom(kind(**{name: value}))
-        except (TypeError, ValueError, AttributeError, OverflowError) as error:
-            cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else error
-            raise errors.InvalidArgumentError(f"{name} is not valid: {cause}") from None
-    return message
 
 
 def drive(work: Coroutine[Any, Any, T] | Awaitable[T]) -> T:
@@ -109,6 +102,17 @@ class Transport(ABC):
     async def call_repeating(self, method: str, request: Message) -> Any:
         return await self.repeating(lambda: self.call(method, request))
 
+    async def pages(self, method: str, request: Any, field: str, limit: int = 0) -> list[Any]:
+        """Returns the items of every page, or the first `limit` of them."""
+        items: list[Any] = []
+        while True:
+            request.page_size = min(limit - len(items), limits.MAX_PAGE_SIZE) if limit else 0
+            page = await self.call_repeating(method, request)
+            items.extend(getattr(page, field))
+            if not page.next_page_token or 0 < limit <= len(items):
+                return items
+            request.page_token = page.next_page_token
+
     async def close(self) -> None:
         channel, self._channel, self._methods = self._channel, None, {}
         if channel is not None and (closing := channel.close()) is not None:
@@ -153,6 +157,8 @@ class Transport(ABC):
             self._methods = {
                 **vars(sandbox_pb2_grpc.SandboxServiceStub(channel)),
                 **vars(process_pb2_grpc.ProcessServiceStub(channel)),
+                **vars(secret_pb2_grpc.SecretServiceStub(channel)),
+                **vars(audit_pb2_grpc.AuditServiceStub(channel)),
                 **vars(node_pb2_grpc.NodeServiceStub(channel)),
             }
         return self._methods[name]

@@ -2,13 +2,15 @@
 
 import builtins
 import functools
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from skerry._transport import BlockingTransport, drive
+from skerry.audit import AsyncAudit
 from skerry.client import AsyncClient
-from skerry.process import AsyncProcess, Exit, Output
+from skerry.process import AsyncProcess, Exit
 from skerry.sandbox import AsyncSandbox, SandboxInfo
+from skerry.secrets import AsyncSecrets
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,6 +33,21 @@ def _blocking(
     return _wrapped(method, lambda result: result)
 
 
+def _iterating(
+    method: Callable[Concatenate[Any, P], AsyncGenerator[T, None]],
+) -> Callable[Concatenate[Any, P], Iterator[T]]:
+    @functools.wraps(method, assigned=("__name__", "__doc__"))
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        items = method(self._inner, *args, **kwargs)
+        try:
+            while (item := drive(anext(items, None))) is not None:
+                yield item
+        finally:
+            drive(items.aclose())
+
+    return call
+
+
 class Process:
     """A command that runs in a sandbox. One thread may write to it while another reads."""
 
@@ -39,6 +56,7 @@ class Process:
         self.pid = inner.pid
         self._inner = inner
 
+    output = _iterating(AsyncProcess.output)
     write = _blocking(AsyncProcess.write)
     close_stdin = _blocking(AsyncProcess.close_stdin)
     signal = _blocking(AsyncProcess.signal)
@@ -48,15 +66,6 @@ class Process:
     def exit(self) -> Exit | None:
         """Set once the output has been read to its end."""
         return self._inner.exit
-
-    def output(self) -> Iterator[Output]:
-        """Yields output as it comes, until the command ends. A second call continues the first."""
-        pieces = self._inner.output()
-        try:
-            while piece := drive(anext(pieces, None)):
-                yield piece
-        finally:
-            drive(pieces.aclose())
 
 
 class Sandbox:
@@ -71,6 +80,8 @@ class Sandbox:
 
     run = _blocking(AsyncSandbox.run)
     start = _wrapped(AsyncSandbox.start, Process)
+    set_policy = _blocking(AsyncSandbox.set_policy)
+    set_secrets = _blocking(AsyncSandbox.set_secrets)
     refresh = _blocking(AsyncSandbox.refresh)
     delete = _blocking(AsyncSandbox.delete)
 
@@ -83,6 +94,23 @@ class Sandbox:
 
     def __exit__(self, *_: object) -> None:
         self.delete()
+
+
+class Secrets:
+    def __init__(self, inner: AsyncSecrets) -> None:
+        self._inner = inner
+
+    set = _blocking(AsyncSecrets.set)
+    list = _blocking(AsyncSecrets.list)
+    delete = _blocking(AsyncSecrets.delete)
+
+
+class Audit:
+    def __init__(self, inner: AsyncAudit) -> None:
+        self._inner = inner
+
+    list = _blocking(AsyncAudit.list)
+    follow = _iterating(AsyncAudit.follow)
 
 
 def _sandboxes(found: builtins.list[AsyncSandbox]) -> builtins.list[Sandbox]:
@@ -101,6 +129,8 @@ class Client:
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         self._inner = _NeverSuspendingClient(url, api_key)
+        self.secrets = Secrets(self._inner.secrets)
+        self.audit = Audit(self._inner.audit)
 
     create = _wrapped(AsyncClient.create, Sandbox)
     get = _wrapped(AsyncClient.get, Sandbox)

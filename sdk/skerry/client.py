@@ -3,14 +3,17 @@
 import asyncio
 import builtins
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 from skerry import config
-from skerry._transport import AsyncTransport, Transport, build
+from skerry._messages import as_list, build
+from skerry._transport import AsyncTransport, Transport
+from skerry.audit import AsyncAudit
 from skerry.errors import SkerryError
 from skerry.sandbox import AsyncSandbox
+from skerry.secrets import AsyncSecrets
 from skerry.v1 import node_pb2, sandbox_pb2, trace_pb2
 
 
@@ -21,6 +24,8 @@ class AsyncClient:
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         self._transport = self._transport_type(config.find(url, api_key))
+        self.secrets = AsyncSecrets(self._transport)
+        self.audit = AsyncAudit(self._transport)
 
     async def create(
         self,
@@ -32,10 +37,14 @@ class AsyncClient:
         disk_mib: int | None = None,
         env: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
+        allow: str | Iterable[str] | None = None,
+        deny: str | Iterable[str] | None = None,
+        secrets: str | Iterable[str] | None = None,
         request_id: str | None = None,
     ) -> AsyncSandbox:
         """Returns a sandbox that can run a command. As a context manager, it deletes itself.
 
+        It can reach only what `allow` names, and `secrets` are added to its requests on the way.
         A second create with the same `request_id` returns the same sandbox. Without one, a create
         that is interrupted or cancelled waits for its sandbox and deletes it.
         """
@@ -48,6 +57,8 @@ class AsyncClient:
             disk_mib=disk_mib,
             env=env and dict(env),
             labels=labels and dict(labels),
+            policy=build(sandbox_pb2.Policy, allow=as_list(allow), deny=as_list(deny)),
+            secrets=as_list(secrets),
         )
         request = build(
             sandbox_pb2.CreateSandboxRequest,
@@ -77,7 +88,7 @@ class AsyncClient:
     async def list(self, *, labels: Mapping[str, str] | None = None) -> list[AsyncSandbox]:
         """Returns the sandboxes that have all of `labels`, newest first, from every page."""
         request = build(sandbox_pb2.ListSandboxesRequest, labels=labels and dict(labels))
-        found = await self._every_page("ListSandboxes", request, "sandboxes")
+        found = await self._transport.pages("ListSandboxes", request, "sandboxes")
         return [AsyncSandbox(self._transport, sandbox) for sandbox in found]
 
     async def trace(self, sandbox: str) -> trace_pb2.Trace:
@@ -88,7 +99,7 @@ class AsyncClient:
 
     async def nodes(self) -> builtins.list[node_pb2.Node]:
         """Returns the machines that run sandboxes."""
-        return await self._every_page("ListNodes", node_pb2.ListNodesRequest(), "nodes")
+        return await self._transport.pages("ListNodes", node_pb2.ListNodesRequest(), "nodes")
 
     async def close(self) -> None:
         """Closes the connection. Sandboxes go on running."""
@@ -99,12 +110,3 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-    async def _every_page(self, method: str, request: Any, field: str) -> builtins.list[Any]:
-        items = []
-        while True:
-            page = await self._transport.call_repeating(method, request)
-            items.extend(getattr(page, field))
-            if not page.next_page_token:
-                return items
-            request.page_token = page.next_page_token

@@ -86,12 +86,16 @@ def find(url: str | None = None, api_key: str | None = None) -> Connection:
     )
 
 
+def decode(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, or the UTF-16 that Windows writes, without a byte order mark."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     """Reads a file as any editor may have saved it: UTF-8 or UTF-16, with any line ends."""
     try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = decode(path.read_bytes())
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise InvalidArgumentError(f"{path} cannot be read: {error.strerror}") from None

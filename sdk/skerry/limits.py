@@ -19,6 +19,14 @@ MAX_LABEL_VALUE_LENGTH = 1024
 MAX_REQUEST_ID_LENGTH = 128
 MAX_PAGE_SIZE = 1000
 
+MAX_RULES = 256
+MAX_RULE_LENGTH = 512
+MAX_ATTACHED_SECRETS = 32
+# A shorter value turns up in responses by chance, and redacting it would spoil them.
+MIN_SECRET_BYTES = 4
+MAX_SECRET_BYTES = 8192
+MAX_RATE_SECONDS = 2_678_400
+
 # Linux refuses a single argument or variable of 128 KiB, counting its final NUL.
 MAX_STRING_BYTES = 131_071
 MAX_ENV_BYTES = 262_144

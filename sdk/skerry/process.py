@@ -10,7 +10,8 @@ from typing import IO, Any, Literal, Self
 from google.protobuf.message import Message
 
 from skerry import errors, limits
-from skerry._transport import Transport, build
+from skerry._messages import build
+from skerry._transport import Transport
 from skerry.v1 import process_pb2 as pb
 
 Stdin = bytes | str | IO[bytes] | Iterable[bytes] | AsyncIterable[bytes]

@@ -2,14 +2,15 @@
 
 import math
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
 from skerry import limits
-from skerry._transport import Transport, build
+from skerry._messages import as_list, build, enum_name
+from skerry._transport import Transport
 from skerry.errors import InvalidArgumentError, SkerryError
 from skerry.process import AsyncProcess, Result, Stdin
 from skerry.v1 import process_pb2, sandbox_pb2
@@ -31,18 +32,19 @@ class SandboxInfo:
     disk_mib: int
     env: dict[str, str]
     labels: dict[str, str]
+    allow: list[str]
+    deny: list[str]
+    secrets: list[str]
     node: str
     vmm: str
     create_time: datetime
 
     @classmethod
     def from_message(cls, message: sandbox_pb2.Sandbox) -> Self:
-        known = message.state in sandbox_pb2.Sandbox.State.values()
-        state = sandbox_pb2.Sandbox.State.Name(message.state) if known else "unknown"
         return cls(
             id=message.id,
             name=message.name,
-            state=state.removeprefix("STATE_").lower(),
+            state=enum_name(sandbox_pb2.Sandbox.State, message.state),
             failure=message.failure,
             template=message.template,
             vcpus=message.vcpus,
@@ -50,6 +52,9 @@ class SandboxInfo:
             disk_mib=message.disk_mib,
             env=dict(sorted(message.env.items())),
             labels=dict(sorted(message.labels.items())),
+            allow=list(message.policy.allow),
+            deny=list(message.policy.deny),
+            secrets=list(message.secrets),
             node=message.node,
             vmm=message.vmm,
             create_time=message.create_time.ToDatetime(UTC),
@@ -117,6 +122,17 @@ class AsyncSandbox:
         request.keep_stdin_open = stdin
         return await AsyncProcess.start(self._transport, request)
 
+    async def set_policy(
+        self, allow: str | Iterable[str] = (), deny: str | Iterable[str] = ()
+    ) -> SandboxInfo:
+        """Replaces the whole policy, and closes the connections that the new one does not allow."""
+        policy = build(sandbox_pb2.Policy, allow=as_list(allow), deny=as_list(deny))
+        return await self._update("policy", policy)
+
+    async def set_secrets(self, names: str | Iterable[str]) -> SandboxInfo:
+        """Replaces the list of attached secrets. The sandbox's own secrets are always attached."""
+        return await self._update("secrets", as_list(names))
+
     async def refresh(self) -> SandboxInfo:
         """Fetches `info` again."""
         request = sandbox_pb2.GetSandboxRequest(sandbox=self.id)
@@ -134,6 +150,17 @@ class AsyncSandbox:
 
     async def __aexit__(self, *_: object) -> None:
         await self.delete()
+
+    async def _update(self, field: str, value: object) -> SandboxInfo:
+        request = build(
+            sandbox_pb2.UpdateSandboxRequest,
+            sandbox=build(sandbox_pb2.Sandbox, id=self.id, **{field: value}),
+            update_mask={"paths": [field]},
+            request_id=str(uuid.uuid4()),
+        )
+        message = await self._transport.call_repeating("UpdateSandbox", request)
+        self.info = SandboxInfo.from_message(message)
+        return self.info
 
     def _request(
         self,

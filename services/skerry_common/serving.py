@@ -90,6 +90,8 @@ def run(name: str, main: Callable[[Service], Awaitable[None]]) -> None:
     # Every VM and every running command costs descriptors, and sudo leaves a soft limit of 1024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    # A core file would put keys and secrets on disk.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     flush = telemetry.configure(name)
     try:
         asyncio.run(_serve(main))

@@ -1,21 +1,28 @@
 """Settings, from `skerry.toml` in the home and from `SKERRY_*` variables, which win."""
 
 import difflib
+import json
 import os
 import re
+from ipaddress import IPv4Network, ip_address
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import (
     BaseSettings,
+    NoDecode,
     PydanticBaseSettingsSource,
     SettingsConfigDict,
 )
 
 from skerry import config
 from skerry.errors import InvalidArgumentError, quoted
+from skerry_common import rules
 from skerry_common.layout import Layout
+
+PROXY_RESOLVES = "proxy"
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -30,6 +37,62 @@ def _address(text: str) -> str:
     return text
 
 
+def split_resolver(text: str) -> tuple[str, int]:
+    try:
+        host, port = split_address(text) if re.fullmatch(r"(\[.*]|[^:]*):.*", text) else (text, 53)
+        return str(ip_address(host.strip("[]"))), port
+    except ValueError:
+        raise ValueError("it must be an address or ADDRESS:PORT, such as 10.0.0.53") from None
+
+
+def _resolver(text: str) -> str:
+    if text.lower() != PROXY_RESOLVES:
+        split_resolver(text)
+    return text.lower()
+
+
+def _range(value: object) -> IPv4Network:
+    try:
+        return IPv4Network(str(value).strip())
+    except ValueError:
+        raise ValueError("it must be an IPv4 range, such as 10.1.0.0/16") from None
+
+
+def _proxy(url: str) -> str:
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    except ValueError:
+        pass
+    raise ValueError("it must be a URL, such as http://proxy.example.com:3128")
+
+
+def _as_list(value: object) -> object:
+    """A variable holds a list as JSON, or with commas or spaces between its items."""
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if re.match(r'\s*\[\s*["\]]', value) else re.findall(r"[^\s,]+", value)
+
+
+def _profiles(value: object) -> dict[str, list[str]]:
+    profiles = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(profiles, dict):
+        raise ValueError("it must be a table, with a list of rules for each name")
+    checked = {}
+    for name, listed in profiles.items():
+        texts = listed if isinstance(listed, list) else [listed]
+        if not re.fullmatch(r"@?[A-Za-z0-9._-]+", name):
+            raise ValueError(f"{quoted(name)} cannot name a profile; use letters, digits and '-'")
+        try:
+            rules.parse(map(str, texts), rules.Use.ALLOW)
+        except InvalidArgumentError as error:
+            raise ValueError(f"in profile {name}, {error}") from None
+        checked[name.lower().lstrip("@")] = list(map(str, texts))
+    return checked
+
+
 def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -37,6 +100,12 @@ def _lower(value: object) -> object:
 Address = Annotated[str, AfterValidator(_address)]
 AbsolutePath = Annotated[Path, AfterValidator(config.absolute)]
 Positive = Annotated[int, Field(gt=0)]
+Ranges = Annotated[
+    list[Annotated[IPv4Network, BeforeValidator(_range)]], NoDecode, BeforeValidator(_as_list)
+]
+Resolvers = Annotated[
+    list[Annotated[str, AfterValidator(_resolver)]], NoDecode, BeforeValidator(_as_list)
+]
 
 
 class Settings(BaseSettings):
@@ -52,6 +121,7 @@ class Settings(BaseSettings):
     api_listen: Address = config.DEFAULT_ADDRESS
     database_url: str | None = None
     controller_listen: Address | None = None
+    credential_listen: Address | None = None
 
     node_vcpus: Positive | None = None
     node_memory_mib: Positive | None = None
@@ -63,6 +133,17 @@ class Settings(BaseSettings):
     disk_mib_per_second: Positive = 500
     disk_operations_per_second: Positive = 20_000
     network_mib_per_second: Positive = 250
+
+    egress_resolver: Resolvers = []
+    egress_internal_ranges: Ranges = []
+    egress_closed_ranges: Ranges = []
+    egress_profiles: Annotated[dict[str, list[str]], NoDecode, BeforeValidator(_profiles)] = {}
+    egress_proxy: Annotated[str, AfterValidator(_proxy)] | None = None
+    egress_ca_file: AbsolutePath | None = None
+
+    audit_retention_days: Annotated[int, Field(gt=0, le=36_500)] = 30
+    audit_max_records: Annotated[int, Field(gt=0, le=2**31)] = 100_000
+    audit_spool_mib: Positive = 64
 
     firecracker_archive: AbsolutePath | None = None
     firecracker_dir: AbsolutePath | None = None
@@ -77,6 +158,14 @@ class Settings(BaseSettings):
     @property
     def cache(self) -> Path:
         return self.cache_dir or self.home / "cache"
+
+    @property
+    def credential_address(self) -> str | None:
+        """Where remote gateways are served: by default, two ports above the controller."""
+        if self.credential_listen or not self.controller_listen:
+            return self.controller_listen and self.credential_listen
+        host, _, port = self.controller_listen.rpartition(":")
+        return f"{host}:{int(port) + 2}"
 
     @classmethod
     def settings_customise_sources(
@@ -111,6 +200,8 @@ def load() -> Settings:
         variable = f"SKERRY_{name.upper()}"
         source = variable if os.environ.get(variable) else f"{name} in {path}"
         rule = problem["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
+        # A proxy's URL may hold a password, and a table of profiles is too long to repeat.
+        shown = "that" if name in ("egress_proxy", "egress_profiles") else None
         raise InvalidArgumentError(
-            f"{source} cannot be {quoted(str(problem['input']))}: {rule}"
+            f"{source} cannot be {shown or quoted(str(problem['input']))}: {rule}"
         ) from None

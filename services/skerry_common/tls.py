@@ -5,7 +5,7 @@ address and demands the name.
 """
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ import grpc
 
 API = "api.skerry.internal"
 CONTROLLER = "controller.skerry.internal"
+CREDENTIAL = "credential.skerry.internal"
 IDENTITY_FILE = "identity.json"
 # The node that shares a machine with the control side. It needs no certificate.
 LOCAL_NODE = "local"
@@ -20,6 +21,10 @@ LOCAL_NODE = "local"
 
 def node_name(node: str) -> str:
     return f"{node}.node.skerry.internal"
+
+
+def gateway_name(node: str) -> str:
+    return f"{node}.gateway.skerry.internal"
 
 
 def peer_name(context: "grpc.aio.ServicerContext[Any, Any]") -> str:
@@ -33,14 +38,25 @@ class Identity:
     authority: str
     certificate: str
     key: str = field(repr=False)
-    # Set in a node's identity: its name, and the address of the controller that it joins.
+    # Set in a node's identity: its name, and the addresses of the control side that it joins.
     node: str = ""
     controller: str = ""
+    credential: str = ""
+    # Its gateway reads hostile bytes, and so has a certificate that cannot speak for the node.
+    gateway_certificate: str = ""
+    gateway_key: str = field(default="", repr=False)
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         path = folder / IDENTITY_FILE
         return cls(**json.loads(path.read_bytes())) if path.exists() else None
+
+    def for_node_services(self) -> Self:
+        return replace(self, gateway_certificate="", gateway_key="")
+
+    def for_gateway(self) -> Self:
+        own = self.for_node_services()
+        return replace(own, certificate=self.gateway_certificate, key=self.gateway_key)
 
     def serialize(self) -> bytes:
         return json.dumps(asdict(self), indent=2).encode() + b"\n"

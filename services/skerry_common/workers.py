@@ -1,10 +1,11 @@
-"""The node's privileged services, as the vm and template services drive them."""
+"""The node's other services, as the vm and template services drive them."""
 
 from functools import partial
 
 from skerry.internal.v1 import (
     dataplane_pb2,
     dataplane_pb2_grpc,
+    gateway_pb2_grpc,
     network_pb2,
     network_pb2_grpc,
     volume_pb2,
@@ -18,6 +19,7 @@ from skerry_common.tasks import all_settled
 call_network = partial(call, peer="the node's network service")
 call_volume = partial(call, peer="the node's volume service")
 call_dataplane = partial(call, peer="the node's data plane")
+call_gateway = partial(call, peer="the node's gateway")
 
 
 class Workers:
@@ -25,6 +27,7 @@ class Workers:
         self.network = network_pb2_grpc.NetworkServiceStub(dial(layout.address("network")))
         self.volume = volume_pb2_grpc.VolumeServiceStub(dial(layout.address("volume")))
         self.dataplane = dataplane_pb2_grpc.DataplaneServiceStub(dial(layout.address("dataplane")))
+        self.gateway = gateway_pb2_grpc.GatewayServiceStub(dial(layout.address("gateway")))
 
     async def provision(self, disk: volume_pb2.CloneDiskRequest) -> None:
         """Gives a machine what it needs before its VMM starts: a namespace and a disk."""

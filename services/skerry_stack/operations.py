@@ -1,4 +1,4 @@
-"""What `skerry setup`, `up`, `down` and `node add` do."""
+"""What `skerry setup`, `up`, `down`, `node add` and `secret rotate-key` do."""
 
 import asyncio
 import os
@@ -11,11 +11,13 @@ from pathlib import Path
 from skerry import config
 from skerry.cli.output import describe_vmm
 from skerry.errors import FailedPreconditionError, InvalidArgumentError, quoted
+from skerry.internal.v1 import credential_pb2, credential_pb2_grpc
 from skerry_common import files, tls
 from skerry_common import settings as settings_file
+from skerry_common.calling import call, dial
 from skerry_common.layout import Layout
-from skerry_common.settings import Settings, split_address
-from skerry_stack import access, authority, daemon, postgres, prerequisites, status
+from skerry_common.settings import PROXY_RESOLVES, Settings, split_address
+from skerry_stack import access, authority, daemon, postgres, prerequisites, roots, status
 from skerry_stack.install import install, prepare_home
 from skerry_stack.lock import exclusively
 from skerry_stack.progress import showing_steps
@@ -87,27 +89,55 @@ def down() -> None:
     _say("Skerry has stopped." if running else f"Skerry was not running from {layout.home}.")
 
 
-def add_node(name: str, output: Path, controller: str | None) -> None:
+def add_node(name: str, output: Path, controller: str | None, credential: str | None) -> None:
     settings = _as_root()
     controller = controller or settings.controller_listen
-    if controller is None:
+    if controller is None or settings.credential_address is None:
         raise FailedPreconditionError(
             f"the controller takes no remote nodes; set controller_listen in "
             f"{settings.home / 'skerry.toml'}, and restart the stack"
         )
-    try:
-        host, _ = split_address(controller)
-    except ValueError as error:
-        raise InvalidArgumentError(
-            f"--controller cannot be {quoted(controller)}: {error}"
-        ) from None
-    if host in _ANY_ADDRESS:
-        raise InvalidArgumentError(f"a node cannot dial {controller}; give --controller HOST:PORT")
+    _check_dialable("--controller", controller)
+    if credential is None:
+        # It listens beside the controller, and so is reached by the same name.
+        listening = settings.credential_address
+        host, port = split_address(listening)
+        is_elsewhere = settings.credential_listen and host not in _ANY_ADDRESS
+        credential = listening if is_elsewhere else f"{controller.rpartition(':')[0]}:{port}"
+    _check_dialable("--credential", credential)
     prepare_home(settings.layout)
-    identity = authority.issue_for_node(settings.layout, name, controller)
+    identity = authority.issue_for_node(settings.layout, name, controller, credential)
     files.write_atomically(output, identity.serialize(), owner=int(os.environ.get("SUDO_UID", 0)))
     _say(f"Copy {output} to the node, set dataplane_listen there, and run:")
     _say(f"    sudo skerry up --detach --join {output.name}")
+
+
+def rotate_master_key() -> int:
+    """Returns how many secrets there are."""
+    prerequisites.check_machine()
+    layout = Layout(config.home())
+    if not (status.read(layout.home) and layout.socket("credential").exists()):
+        raise FailedPreconditionError(
+            f"no control side is running from {layout.home}; run this where one is"
+        )
+
+    async def ask() -> int:
+        async with dial(layout.address("credential")) as channel:
+            rotate = credential_pb2_grpc.CredentialServiceStub(channel).RotateMasterKey
+            request = credential_pb2.RotateMasterKeyRequest()
+            done = await call(rotate, request, peer="the credential service", timeout_seconds=None)
+        return done.secrets
+
+    return asyncio.run(ask())
+
+
+def _check_dialable(option: str, address: str) -> None:
+    try:
+        host, _ = split_address(address)
+    except ValueError as error:
+        raise InvalidArgumentError(f"{option} cannot be {quoted(address)}: {error}") from None
+    if host in _ANY_ADDRESS:
+        raise InvalidArgumentError(f"a node cannot dial {address}; give {option} HOST:PORT")
 
 
 def _as_root() -> Settings:
@@ -141,6 +171,9 @@ def _check_before_building(
     prerequisites.check_code_is_readable()
     if not no_node:
         prerequisites.check_node(_vmm(settings, identity))
+        roots.gather(settings)
+        if PROXY_RESOLVES in settings.egress_resolver and not settings.egress_proxy:
+            raise InvalidArgumentError("egress_resolver leaves names to a proxy; set egress_proxy")
     if identity:
         advertised = settings.dataplane_advertise or settings.dataplane_listen
         if split_address(advertised)[0] in _ANY_ADDRESS:
@@ -157,6 +190,8 @@ def _check_before_building(
     prerequisites.check_port(settings.api_listen, "api_listen")
     if settings.controller_listen:
         prerequisites.check_port(settings.controller_listen, "controller_listen")
+    if settings.credential_address:
+        prerequisites.check_port(settings.credential_address, "credential_listen")
 
 
 def _terminate(pid: int) -> None:

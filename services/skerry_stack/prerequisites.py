@@ -21,7 +21,7 @@ from skerry_guest.recipe.builder import KEYRING
 _NODE = {"nft": "nftables", "mkfs.btrfs": "btrfs-progs", "mount": "mount"}
 _QEMU = {"qemu-system-x86_64": "qemu-system-x86", "setpriv": "util-linux"}
 _BUILD = {"mmdebstrap": "mmdebstrap", "mkfs.ext4": "e2fsprogs", "zstd": "zstd", "xz": "xz-utils"}
-_PACKAGES = ("skerry", "skerry_services", "skerry_dataplane", "skerry_guest")
+_PACKAGES = ("skerry", "skerry_services", "skerry_dataplane", "skerry_gateway", "skerry_guest")
 _KVM = Path("/dev/kvm")
 
 

@@ -1,6 +1,7 @@
 """Runs a stack's processes from start to stop, and leaves nothing of it in the kernel after."""
 
 import asyncio
+import json
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -20,7 +22,7 @@ from skerry_common.installation import Installation
 from skerry_common.settings import Settings
 from skerry_common.tasks import all_settled
 from skerry_dataplane import cgroup
-from skerry_stack import access, authority, identities, postgres, prerequisites, topology
+from skerry_stack import access, authority, identities, postgres, prerequisites, roots, topology
 from skerry_stack.child import Child
 from skerry_stack.confine import Confinement
 from skerry_stack.lock import exclusively
@@ -33,7 +35,7 @@ from skerry_store.sandboxes import ID_PREFIX
 
 # Root's environment may hold anything, so services get only this much of it.
 _INHERITED = ("PATH", "LANG", "TZ", "OTEL_", "SSL_CERT_", "GRPC_", "PYTHON", "LD_LIBRARY_PATH")
-_NOT_FOR_SERVICES = {"database_url", "debian_mirror", "proxy"}
+_NOT_FOR_SERVICES = {"database_url", "debian_mirror", "proxy", "egress_proxy"}
 _JOIN_SECONDS = 30
 _CONTROL_START_SECONDS = 60
 
@@ -59,6 +61,7 @@ class Supervisor:
             *(topology.CONTROL if has_control else ()),
             *(topology.NODE if plan.installation else ()),
         ]
+        self._roots = roots.gather(settings) if plan.installation else {}
         self._children = {role.name: self._child(role) for role in self._roles}
         self._status = Status(
             url=access.client_url(settings.api_listen) if has_control else "",
@@ -127,15 +130,25 @@ class Supervisor:
         self._publish()
 
     def _hand_out_identities(self) -> None:
-        names = {"api": tls.API, "controller": tls.CONTROLLER}
+        names = {"api": tls.API, "controller": tls.CONTROLLER, "credential": tls.CREDENTIAL}
+        node = self._plan.node_identity
         for role in self._roles:
-            identity = self._plan.node_identity if role.name in ("vm", "dataplane") else None
+            identity, uid = None, role.uid(self._uid_base)
+            if node and role.name in ("vm", "dataplane"):
+                identity = node.for_node_services()
+            if role.name == "gateway":
+                identity = node and node.for_gateway()
+                for variable, content in self._roots.items():
+                    files.write_atomically(self._roots_copy(variable), content, owner=uid)
             if role.name in names and self._settings.controller_listen:
                 identity = authority.issue(self._layout, names[role.name])
             path = self._layout.state(role.name) / tls.IDENTITY_FILE
             path.unlink(missing_ok=True)
             if identity:
-                files.write_atomically(path, identity.serialize(), owner=role.uid(self._uid_base))
+                files.write_atomically(path, identity.serialize(), owner=uid)
+
+    def _roots_copy(self, variable: str) -> Path:
+        return self._layout.state("gateway") / f"{variable.lower()}.pem"
 
     async def _register_key(self) -> None:
         if self._status.url:
@@ -143,16 +156,23 @@ class Supervisor:
                 await keys.register(database, access.publish(self._layout, self._status.url))
 
     async def _watch_join(self) -> None:
-        """A node that is ready but for its controller would otherwise wait without a word."""
-        if identity := self._plan.node_identity:
-            await self._serving("template")
+        """A node that is ready but for its control side would otherwise wait without a word."""
+
+        async def expect(caller: str, callee: str) -> None:
             try:
-                await asyncio.wait_for(self._serving("vm"), _JOIN_SECONDS)
+                await asyncio.wait_for(self._serving(caller), _JOIN_SECONDS)
             except TimeoutError:
                 raise UnavailableError(
-                    f"the controller at {identity.controller} did not take this node; check that "
-                    f"it runs and issued this node's file ({self._children['vm'].last_line()})"
+                    f"{callee} did not take this node; check that it runs and issued this node's "
+                    f"file ({self._children[caller].last_line()})"
                 ) from None
+
+        if identity := self._plan.node_identity:
+            while not self._layout.socket("gateway").exists():
+                await asyncio.sleep(0.1)
+            await expect("gateway", f"the credential service at {identity.credential}")
+            await self._serving("template")
+            await expect("vm", f"the controller at {identity.controller}")
 
     async def _trim_logs(self) -> None:
         while True:
@@ -198,17 +218,27 @@ class Supervisor:
         )
 
     def _environment(self, role: Role) -> dict[str, str]:
-        values = self._settings.model_dump(exclude=_NOT_FOR_SERVICES, exclude_none=True)
+        values = self._settings.model_dump(
+            mode="json", exclude=_NOT_FOR_SERVICES, exclude_none=True
+        )
+        copies = {}
         inherited: tuple[str, ...] = _INHERITED
         if "postgres" in role.calls:
             values["database_url"] = self._database_url
             inherited += ("PG",) if self._settings.database_url else ()
+        if role.name == "gateway":
+            values["egress_proxy"] = self._settings.egress_proxy or ""
+            copies = {variable: str(self._roots_copy(variable)) for variable in self._roots}
         return {
             # No service forks without exec, and gRPC's handlers for it stall every spawn.
             "GRPC_ENABLE_FORK_SUPPORT": "0",
             "GRPC_VERBOSITY": "ERROR",
             **{name: value for name, value in os.environ.items() if name.startswith(inherited)},
-            **{f"SKERRY_{name.upper()}": str(value) for name, value in values.items()},
+            **{
+                f"SKERRY_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
+                for name, value in values.items()
+            },
+            **copies,
             "HOME": str(self._layout.state(role.name)),
         }
 

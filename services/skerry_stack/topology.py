@@ -20,7 +20,8 @@ class Role:
 
     @property
     def module(self) -> str:
-        return "skerry_dataplane" if self.name == "dataplane" else f"skerry_services.{self.name}"
+        has_own_package = self.name in ("dataplane", "gateway")
+        return f"skerry_{self.name}" if has_own_package else f"skerry_services.{self.name}"
 
     def uid(self, uid_base: int) -> int:
         return 0 if self.uid_offset is None else uid_base + self.uid_offset
@@ -29,14 +30,18 @@ class Role:
 POSTGRES = Role("postgres", 1, ("postgres",))
 CONTROL = (
     Role("controller", 2, ("controller", "nodes"), calls=("postgres",)),
-    Role("api", 3, ("api",), calls=("postgres", "controller", "guests")),
+    Role("credential", 6, ("credential", "leases"), calls=("postgres",)),
+    Role("api", 3, ("api",), calls=("postgres", "controller", "credential", "guests")),
 )
 NODE = (
     Role("volume", None, ("volume",)),
     Role("network", None, ("network",)),
     Role("dataplane", None, ("dataplane", "guests")),
-    Role("template", 4, ("template",), calls=("volume", "network", "dataplane")),
-    Role("vm", 5, ("vm",), calls=("volume", "network", "dataplane", "template", "nodes")),
+    Role("gateway", 7, ("gateway",), calls=("leases",)),
+    Role("template", 4, ("template",), calls=("volume", "network", "dataplane", "gateway")),
+    Role(
+        "vm", 5, ("vm",), calls=("volume", "network", "dataplane", "gateway", "template", "nodes")
+    ),
 )
 _ENDPOINTS = [endpoint for role in (POSTGRES, *CONTROL, *NODE) for endpoint in role.serves]
 

@@ -34,6 +34,24 @@ class Database:
     async def row(self, query: str, *arguments: object) -> dict[str, Any] | None:
         return next(iter(await self.rows(query, *arguments)), None)
 
+    @asynccontextmanager
+    async def transaction(self) -> AsyncIterator["Database"]:
+        """What is done through the database that this yields happens whole or not at all."""
+        with _explaining_outages():
+            async with (
+                self._pool.acquire(timeout=_TIMEOUT_SECONDS) as connection,
+                connection.transaction(),
+            ):
+                yield _Transaction(connection)
+
+
+class _Transaction(Database):
+    def __init__(self, connection: "asyncpg.pool.PoolConnectionProxy[asyncpg.Record]") -> None:
+        self._connection = connection
+
+    async def rows(self, query: str, *arguments: object) -> list[dict[str, Any]]:
+        return [dict(row) for row in await self._connection.fetch(query, *arguments)]
+
 
 @asynccontextmanager
 async def open_database(url: str, patience_seconds: float = 30) -> AsyncIterator[Database]:

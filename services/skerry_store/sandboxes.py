@@ -25,6 +25,9 @@ class Spec:
     disk_mib: int
     env: dict[str, str]
     labels: dict[str, str]
+    allow: list[str]
+    deny: list[str]
+    secrets: list[str]
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Sandbox:
     node: str | None
     vmm: str | None
     generation: int
+    egress_version: int
+    applied_egress_version: int
     failure: str | None
     failure_code: str | None
     failure_reason: str | None
@@ -63,7 +68,7 @@ async def insert(database: Database, caller: Caller, spec: Spec, request_id: str
         f"""
         INSERT INTO sandboxes
             (id, organisation_id, project_id, state, create_request_id, {", ".join(_SPEC)})
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
         ON CONFLICT DO NOTHING RETURNING id
         """,
         *(ids.new(ID_PREFIX), caller.organisation_id, caller.project_id, State.CREATING),
@@ -132,7 +137,9 @@ async def unsettled(database: Database, for_seconds: float, limit: int) -> list[
     rows = await database.rows(
         """
         SELECT id FROM sandboxes
-        WHERE state IN ('creating', 'deleting') AND state_time < now() - make_interval(secs => $1)
+        WHERE (state IN ('creating', 'deleting')
+                OR (state = 'running' AND applied_egress_version < egress_version))
+            AND state_time < now() - make_interval(secs => $1)
             AND (node IS NULL OR state = 'creating'
                 OR (SELECT connected FROM nodes WHERE nodes.name = node))
         ORDER BY state_time LIMIT $2
@@ -154,8 +161,33 @@ async def mark_placed(database: Database, id: str, node: str, vmm: str) -> int |
     return row["generation"] if row else None
 
 
-async def mark_running(database: Database, id: str, generation: int) -> None:
-    await _apply(database, Event.STARTED, {"id": id, "generation": generation})
+async def mark_running(database: Database, id: str, generation: int, egress_version: int) -> None:
+    placement = {"id": id, "generation": generation}
+    await _apply(database, Event.STARTED, placement, applied_egress_version=egress_version)
+
+
+async def mark_egress_changed(
+    database: Database,
+    id: str,
+    allow: list[str] | None = None,
+    deny: list[str] | None = None,
+    secrets: list[str] | None = None,
+) -> None:
+    """What is not given stays as it is."""
+    await database.rows(
+        """
+        UPDATE sandboxes SET allow = coalesce($2, allow), deny = coalesce($3, deny),
+            secrets = coalesce($4, secrets), egress_version = egress_version + 1
+        WHERE id = $1
+        """,
+        *(id, allow, deny, secrets),
+    )
+
+
+async def mark_egress_applied(database: Database, id: str, version: int) -> None:
+    await database.rows(
+        "UPDATE sandboxes SET applied_egress_version = $2 WHERE id = $1", id, version
+    )
 
 
 async def mark_start_failed(database: Database, id: str, error: SkerryError) -> None:

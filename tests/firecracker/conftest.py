@@ -14,9 +14,12 @@ async def kvm_host(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def on_node(kvm_host):
+async def on_node(kvm_host, internet):
     """Runs `skerry` on the machine where KVM works. It is left to choose its own VMM."""
     address = f"{kvm_host.address}:7422"
+
+    roots = f"{kvm_host.scratch}/roots.pem"
+    await must(kvm_host, f"echo {shlex.quote(internet.authority.pem)} >{roots}")
 
     async def on_node(arguments):
         line = with_env(
@@ -26,6 +29,8 @@ def on_node(kvm_host):
             SKERRY_FIRECRACKER_DIR=f"{kvm_host.cache}/{assets.firecracker().name}",
             SKERRY_DATAPLANE_LISTEN=address,
             SKERRY_NODE_VCPUS=2,
+            SKERRY_EGRESS_RESOLVER=internet.settings["egress_resolver"],
+            SSL_CERT_FILE=roots,
         )
         return await must(kvm_host, line)
 
@@ -33,10 +38,10 @@ def on_node(kvm_host):
 
 
 @pytest.fixture(scope="module")
-async def stack(tmp_path_factory, kvm_host, on_node):
+async def stack(tmp_path_factory, kvm_host, on_node, internet):
     """The control side runs here, and its only node is the remote one, joined over mutual TLS."""
     listen = world.free_address(kvm_host.world_address)
-    stack = Stack(tmp_path_factory.mktemp("control"), controller_listen=listen)
+    stack = Stack(tmp_path_factory.mktemp("control"), internet=internet, controller_listen=listen)
     with stack.running("--no-node"):
         invitation, there = stack.home / "node.json", f"{kvm_host.scratch}/node.json"
         stack.ok("node", "add", "kvm", "--output", invitation)
@@ -46,6 +51,21 @@ async def stack(tmp_path_factory, kvm_host, on_node):
             yield stack
         finally:
             await on_node("down")
+
+
+@pytest.fixture
+def find_in_vm(kvm_host):
+    """Says which of a sandbox's memory and disk hold a text."""
+
+    async def find(id, text):
+        search = (
+            f"{kvm_host.python} {kvm_host.checkout}/tests/support/search.py {shlex.quote(text)}"
+        )
+        pid = f"$(cat /sys/fs/cgroup/{{,pids/}}skerry-*/{id}/cgroup.procs 2>/dev/null | head -1)"
+        disk = f"{kvm_host.scratch}/node/pool/disks/{id}"
+        return set((await must(kvm_host, f"{search} {pid} {disk}")).split())
+
+    return find
 
 
 @pytest.fixture(scope="module")

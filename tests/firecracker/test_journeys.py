@@ -1,6 +1,14 @@
 """The main journeys, through every service, on a remote Firecracker node."""
 
 from tests.stack.test_commands import *  # noqa: F403
+from tests.stack.test_egress_journeys import (  # noqa: F401
+    agent,
+    test_a_policy_is_replaced_while_the_sandbox_runs,
+    test_one_command_reaches_a_server_with_the_secret_attached,
+    test_the_secret_is_nowhere_in_the_guests_memory_or_disk,
+    test_udp_and_ipv6_fail_at_once,
+    token,
+)
 from tests.stack.test_guest import *  # noqa: F403
 from tests.support.kvm_host import must
 from tests.support.waiting import eventually

@@ -1,13 +1,18 @@
 import pytest
 
 from tests.support import world
+from tests.support.search import holds
 from tests.support.stack import Stack
 
 
 @pytest.fixture(scope="session")
-def stack(tmp_path_factory):
+def stack(tmp_path_factory, internet):
     """One stack for most tests. Its home lies in a folder that only root can enter."""
-    stack = Stack(tmp_path_factory.mktemp("home"), controller_listen=world.free_address())
+    stack = Stack(
+        tmp_path_factory.mktemp("home"),
+        internet=internet,
+        controller_listen=world.free_address(),
+    )
     with stack.running():
         yield stack
 
@@ -16,6 +21,18 @@ def stack(tmp_path_factory):
 def sandbox(stack):
     with stack.client.create(env={"FROM_SANDBOX": "yes"}) as sandbox:
         yield sandbox
+
+
+@pytest.fixture
+def find_in_vm(stack):
+    """Says which of a sandbox's memory and disk hold a text."""
+
+    async def find(id, text):
+        (memory,) = stack.layout.jails.glob(f"*/{id}/root/memory")
+        files = {"memory": memory, "disk": stack.layout.disk(id)}
+        return {name for name, path in files.items() if holds(path, text)}
+
+    return find
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from skerry import errors
 from tests.support.waiting import eventually
 
 SERVICES = ["postgres", "api", "controller", "vm", "template", "volume", "network", "dataplane"]
+SERVICES += ["credential", "gateway"]
 
 
 @pytest.fixture(autouse=True)

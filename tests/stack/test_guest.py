@@ -60,14 +60,14 @@ def test_sizes_can_be_chosen(stack):
     assert 1850 < disk_mib <= 2000
 
 
-def test_there_is_no_way_out_and_trying_fails_at_once(stack, sandbox):
+def test_with_no_policy_there_is_no_way_out_and_trying_fails_at_once(stack, sandbox):
     """A timeout would end in another message than a refusal does."""
     with socket.create_server(("0.0.0.0", 0)) as server:
         gateway, port = wiring.TRAFFIC.host_address, server.getsockname()[1]
         for host in (gateway, wiring.CONTROL.host_address):
-            result = sandbox.run(f"exec 3<>/dev/tcp/{host}/{port}", timeout=60)
-            assert "Connection refused" in result.stderr
-        udp = sandbox.run(f"exec 3<>/dev/udp/{gateway}/53; echo >&3; read -r <&3", timeout=60)
+            line = f"exec 3<>/dev/tcp/{host}/{port}; echo >&3; read -r <&3"
+            assert "Connection reset" in sandbox.run(line, timeout=60).stderr
+        udp = sandbox.run(f"exec 3<>/dev/udp/{gateway}/443; echo >&3; read -r <&3", timeout=60)
         assert "Connection refused" in udp.stderr
         server.setblocking(False)
         with pytest.raises(BlockingIOError):

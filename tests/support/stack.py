@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -22,13 +22,20 @@ SKERRY = Path(sys.executable).with_name("skerry")
 
 
 class Stack:
-    def __init__(self, home, command=(SKERRY,), **settings):
+    def __init__(self, home, command=(SKERRY,), internet=None, **settings):
         self.home = home
         self.layout = Layout(home)
         self.command = list(command)
         self.address = world.free_address()
         self.env = {}
         defaults = {"vmm": "qemu", "cache_dir": assets.CACHE, "api_listen": self.address}
+        # Without one, the gateway would ask the resolver of the machine outside the sealed world.
+        defaults |= internet.settings if internet else {"egress_resolver": "127.0.0.1"}
+        if "controller_listen" in settings:
+            host = settings["controller_listen"].partition(":")[0]
+            defaults["credential_listen"] = world.free_address(host)
+        if internet:
+            self.env["SSL_CERT_FILE"] = str(internet.ca_file)
         self.configure(home=home, **(defaults | settings))
 
     def configure(self, **settings):
@@ -112,6 +119,17 @@ class Stack:
         eventually(lambda: self.service(name)["pid"] != pid)
         return pid
 
+    def resident_kib(self, name):
+        status = Path(f"/proc/{self.service(name)['pid']}/status").read_text()
+        return int(status.partition("VmRSS:")[2].split()[0])
+
+    def sockets(self, name):
+        found = set()
+        for link in Path(f"/proc/{self.service(name)['pid']}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                found.add(str(link.readlink()))
+        return {target for target in found if target.startswith("socket:")}
+
     def wait_until_well(self):
         eventually(lambda: self.skerry("status").returncode == 0)
 
@@ -152,6 +170,7 @@ class Stack:
             *layout.pool.glob("saved/*"),
             *layout.namespaces.glob("*"),
             *layout.state("vm").glob("sandboxes/*"),
+            *layout.state("gateway").glob("sandboxes/*"),
             *(folder for group in self._cgroups() for folder in group.glob("*/")),
         ]
         vmms = [argv for uid, argv in self.processes().values() if uid >= FIRST_MACHINE_UID]

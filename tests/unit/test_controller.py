@@ -12,7 +12,18 @@ from skerry_services.controller.placement import Candidate, choose
 from skerry_store.lifecycle import State
 from skerry_store.sandboxes import Sandbox, Spec
 
-SPEC = Spec(None, "base", vcpus=2, memory_mib=512, disk_mib=2048, env={}, labels={})
+SPEC = Spec(
+    None,
+    "base",
+    vcpus=2,
+    memory_mib=512,
+    disk_mib=2048,
+    env={},
+    labels={},
+    allow=[],
+    deny=[],
+    secrets=[],
+)
 NODE = Candidate("a", 4, 4096, 10_000, free_memory_mib=1024, templates={"base": 1024})
 
 
@@ -57,7 +68,7 @@ def test_placement_takes_the_freest_node_that_fits(shapes):
 
 def test_a_resync_finds_the_dead_and_the_stale_and_leaves_the_rest():
     def recorded(id, state=State.RUNNING):
-        return Sandbox(id, SPEC, state, "a", "qemu", 2, None, None, None, datetime.now(UTC))
+        return Sandbox(id, SPEC, state, "a", "qemu", 2, 1, 1, None, None, None, datetime.now(UTC))
 
     differences = resync.compare(
         [

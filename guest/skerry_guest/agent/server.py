@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import aclosing, suppress
 
 from skerry_guest import protocol
-from skerry_guest.agent import identity, network
+from skerry_guest.agent import identity, network, trust
 from skerry_guest.agent.cgroups import Cgroups
 from skerry_guest.agent.process import Process
 from skerry_guest.agent.spawn import Command
@@ -26,10 +26,13 @@ class Agent:
     def __init__(self, cgroups: Cgroups) -> None:
         self._processes = ProcessTable(cgroups)
         self._env: dict[str, str] = {}
+        self._trust_env: dict[str, str] = {}
         self._max_write_bytes = sys.maxsize
         self._tasks: set[asyncio.Task[object]] = set()
         self._calls: dict[str, Callable[[Frame, Connection], Awaitable[None]]] = {
             "wake": self._wake,
+            "trust": self._trust,
+            "env": self._set_env,
             "run": self._run,
             "attach": self._attach,
             "write": self._write,
@@ -86,10 +89,20 @@ class Agent:
         time.clock_settime_ns(time.CLOCK_REALTIME, now.header["time_ns"])
         await connection.send({})
 
+    async def _trust(self, request: Frame, connection: Connection) -> None:
+        trust.install(request.payload)
+        self._trust_env = trust.ENV
+        await connection.send({})
+
+    async def _set_env(self, request: Frame, connection: Connection) -> None:
+        self._env = request.header["env"]
+        await connection.send({})
+
     async def _run(self, request: Frame, connection: Connection) -> None:
         id = request.header["process"]
         if id not in self._processes:
-            process = self._processes.start(id, Command(**request.header["command"]), self._env)
+            command = Command(**request.header["command"])
+            process = self._processes.start(id, command, self._trust_env | self._env)
             close = not request.header["keep_stdin_open"]
             self._in_background(process.write_stdin(request.payload, 0, close))
         await self._attach(request, connection)

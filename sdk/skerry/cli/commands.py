@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from skerry import Client, Process, Sandbox, SkerryError, limits
-from skerry.cli import options
+from skerry.cli import audit, options
 from skerry.cli.output import complain
 
 # As timeout(1) and the shell have them.
@@ -44,6 +44,9 @@ def run(
     disk: options.Disk = None,
     env: options.Env = None,
     labels: options.Labels = None,
+    allow: options.Allow = None,
+    deny: options.Deny = None,
+    secrets: options.Secrets = None,
     shell: Shell = False,
     cwd: Cwd = None,
     user: User = None,
@@ -51,8 +54,20 @@ def run(
     no_stdin: NoStdin = False,
 ) -> None:
     """Create a sandbox, run a command in it, and delete it. Exits with the command's status."""
-    create = partial(options.create_sandbox, name, template, vcpus, memory, disk, env, labels)
-    _run_in(create, command, shell, None, cwd, user, timeout, no_stdin)
+    made: list[Sandbox] = []
+
+    def create() -> Sandbox:
+        sizes = vcpus, memory, disk
+        made.append(
+            options.create_sandbox(name, template, *sizes, env, labels, allow, deny, secrets)
+        )
+        return made[0]
+
+    status = _run_in(create, command, shell, None, cwd, user, timeout, no_stdin)
+    if status and made:
+        # The sandbox is deleted by now, which is when its last records are stored.
+        audit.explain_refusals(made[0].id)
+    raise typer.Exit(status)
 
 
 @app.command(name="exec")
@@ -67,7 +82,7 @@ def exec_(
     no_stdin: NoStdin = False,
 ) -> None:
     """Run a command in a sandbox. Exits with the command's status."""
-    _run_in(
+    status = _run_in(
         lambda: nullcontext(Client().get(sandbox)),
         command,
         shell,
@@ -77,6 +92,7 @@ def exec_(
         timeout,
         no_stdin,
     )
+    raise typer.Exit(status)
 
 
 def _run_in(
@@ -88,14 +104,14 @@ def _run_in(
     user: str | None,
     timeout: str | None,
     no_stdin: bool,
-) -> None:
+) -> int:
     signals = _Signals()
     try:
         seconds, variables = options.parse_duration("--timeout", timeout), options.parse_env(env)
         has_input = not no_stdin and _can_read_stdin()
         with open_sandbox() as sandbox:
             if signals.received:
-                raise typer.Exit(128 + signals.received[0])
+                return 128 + signals.received[0]
             process = sandbox.start(
                 " ".join(command) if shell else command,
                 env=variables,
@@ -109,7 +125,7 @@ def _run_in(
     except SkerryError as error:
         complain(error)
         status = _STATUS_BY_REASON.get(error.reason, SKERRY_FAILED)
-    raise typer.Exit(status)
+    return status
 
 
 def _relay(process: Process, has_input: bool, timeout_seconds: float | None) -> int:

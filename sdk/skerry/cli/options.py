@@ -26,6 +26,18 @@ Env = Annotated[
     Option("--env", "-e", metavar="K=V", help="Set a variable, or with K alone pass it on."),
 ]
 Labels = Annotated[list[str] | None, Option("--label", "-l", metavar="K=V", help="A label.")]
+Allow = Annotated[
+    list[str] | None,
+    Option(
+        "--allow", "-a", metavar="RULE", help="What it may reach: HOST[:PORT], @PROFILE or '*'."
+    ),
+]
+Deny = Annotated[
+    list[str] | None, Option("--deny", metavar="RULE", help="An exception to what is allowed.")
+]
+Secrets = Annotated[
+    list[str] | None, Option("--secret", metavar="NAME", help="A secret to add to its requests.")
+]
 
 
 def create_sandbox(
@@ -36,6 +48,9 @@ def create_sandbox(
     disk: str | None,
     env: list[str] | None,
     labels: list[str] | None,
+    allow: list[str] | None,
+    deny: list[str] | None,
+    secrets: list[str] | None,
     request_id: str | None = None,
 ) -> Sandbox:
     # The API reads 0 as "the default", which is not what someone who types it means.
@@ -50,6 +65,9 @@ def create_sandbox(
         disk_mib=sizes[1],
         env=parse_env(env),
         labels=parse_pairs("--label", labels),
+        allow=allow,
+        deny=deny,
+        secrets=secrets,
         request_id=request_id,
     )
 
@@ -77,6 +95,21 @@ def parse_duration(option: str, text: str | None) -> float | None:
             f"{option} cannot be {quoted(text)}; give a time like 30s, 5m or 1h30m"
         )
     return sum(float(n) * _SECONDS_PER_UNIT[unit] for n, unit in re.findall(part, spelt))
+
+
+def parse_rate(option: str, text: str | None) -> tuple[int, int] | None:
+    """As requests and seconds."""
+    if text is None:
+        return None
+    spelt = re.sub(
+        r"(sec|second|min|minute|hr|hour|day)s?$", lambda m: m[1][0], text.strip().lower()
+    )
+    match = re.fullmatch(r"([0-9]{1,9}) */ *([0-9]{0,7}) *([smhd])", spelt)
+    if not match:
+        raise InvalidArgumentError(
+            f"{option} cannot be {quoted(text)}; give a rate like 10/s, 100/m or 5000/24h"
+        )
+    return int(match[1]), int(match[2] or 1) * int(_SECONDS_PER_UNIT[match[3]])
 
 
 def parse_env(items: list[str] | None) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""create, ls, get and rm."""
+"""create, ls, get, policy and rm."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -8,7 +8,7 @@ import typer
 from skerry import Client, SandboxInfo, SkerryError
 from skerry.cli import options
 from skerry.cli.output import complain, describe_size, describe_vmm, print_json, print_table
-from skerry.errors import NotFoundError
+from skerry.errors import InvalidArgumentError, NotFoundError
 
 app = typer.Typer()
 
@@ -22,13 +22,18 @@ def create(
     disk: options.Disk = None,
     env: options.Env = None,
     labels: options.Labels = None,
+    allow: options.Allow = None,
+    deny: options.Deny = None,
+    secrets: options.Secrets = None,
     request_id: Annotated[
         str | None, typer.Option(help="A repeat with this value gives the same sandbox.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Create a sandbox, and print its id."""
-    sandbox = options.create_sandbox(name, template, vcpus, memory, disk, env, labels, request_id)
+    sandbox = options.create_sandbox(
+        name, template, vcpus, memory, disk, env, labels, allow, deny, secrets, request_id
+    )
     if sandbox.info.state != "running":
         raise SkerryError(
             f"that --request-id made {sandbox.id}, which is {sandbox.info.state}; use another"
@@ -68,6 +73,28 @@ def get(sandbox: options.SandboxName, as_json: options.Json = False) -> None:
 
 
 @app.command()
+def policy(
+    sandbox: options.SandboxName,
+    allow: options.Allow = None,
+    deny: options.Deny = None,
+    close: Annotated[bool, typer.Option("--close", help="Allow nothing.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show what a sandbox may reach. With rules, replace all of that, while it runs."""
+    if close and (allow or deny):
+        raise InvalidArgumentError("--close cannot be used with --allow or --deny")
+    if deny and not allow:
+        raise InvalidArgumentError("the whole policy is replaced, so give --allow beside --deny")
+    found = Client().get(sandbox)
+    info = found.set_policy(allow or (), deny or ()) if allow or close else found.info
+    rules = {"allow": info.allow, "deny": info.deny}
+    if as_json:
+        print_json(rules)
+    else:
+        print_table((effect, rule) for effect, listed in rules.items() for rule in listed)
+
+
+@app.command()
 def rm(
     sandboxes: Annotated[list[str], typer.Argument(metavar="ID...", help="Ids or names.")],
     force: Annotated[bool, typer.Option("--force", "-f", help="Ignore missing ones.")] = False,
@@ -96,6 +123,9 @@ def _describe(info: SandboxInfo) -> dict[str, object]:
         "disk": describe_size(info.disk_mib),
         "labels": " ".join(f"{key}={value}" for key, value in info.labels.items()),
         "env": " ".join(info.env),
+        "allow": ", ".join(info.allow),
+        "deny": ", ".join(info.deny),
+        "secrets": ", ".join(info.secrets),
         "node": info.node,
         "vmm": describe_vmm(info.vmm),
         "created": f"{info.create_time.astimezone():%Y-%m-%d %H:%M:%S}",

@@ -1,6 +1,7 @@
 """The operator's commands. Each imports `skerry_stack` when it runs, so no other command pays."""
 
 import shlex
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +10,7 @@ import typer
 from google.protobuf.json_format import MessageToDict
 
 from skerry import Client, SkerryError, config
-from skerry.cli import options
+from skerry.cli import options, secrets
 from skerry.cli.output import complain, describe_size, describe_vmm, print_json, print_table
 from skerry.v1.node_pb2 import Node
 
@@ -127,11 +128,24 @@ def add_node(
             metavar="HOST:PORT", help="Where the node dials. [default: controller_listen]"
         ),
     ] = None,
+    credential: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Where its gateway dials. [default: beside that]"),
+    ] = None,
 ) -> None:
     """Write the file with which another machine joins: `skerry up --join FILE`. Keep it secret."""
     from skerry_stack import operations
 
-    operations.add_node(name, output, controller)
+    operations.add_node(name, output, controller, credential)
+
+
+@secrets.app.command(name="rotate-key")
+def rotate_key() -> None:
+    """Encrypt every secret under a new master key, and destroy the old one. Needs root."""
+    from skerry_stack import operations
+
+    count = operations.rotate_master_key()
+    print(f"The master key is new; secrets under it: {count}. Back it up again.", file=sys.stderr)
 
 
 def _as_dicts(nodes: list[Node]) -> list[dict[str, object]]:

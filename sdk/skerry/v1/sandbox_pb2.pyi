@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import field_mask_pb2 as _field_mask_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
@@ -114,6 +115,8 @@ class Sandbox(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     VMM_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
+    POLICY_FIELD_NUMBER: _builtins.int
+    SECRETS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Output only. Starts with `sbx-`, and is also the guest's hostname."""
     name: _builtins.str
@@ -146,6 +149,14 @@ class Sandbox(_message.Message):
     def create_time(self) -> _timestamp_pb2.Timestamp:
         """Output only. When the create was recorded."""
 
+    @_builtins.property
+    def policy(self) -> Global___Policy:
+        """What it may reach. The default is nothing."""
+
+    @_builtins.property
+    def secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the secrets that its requests are given. A secret does not itself allow a host."""
+
     def __init__(
         self,
         *,
@@ -162,14 +173,52 @@ class Sandbox(_message.Message):
         node: _builtins.str = ...,
         vmm: _builtins.str = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
+        policy: Global___Policy | None = ...,
+        secrets: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "disk_mib", b"disk_mib", "env", b"env", "failure", b"failure", "id", b"id", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "state", b"state", "template", b"template", "vcpus", b"vcpus", "vmm", b"vmm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "disk_mib", b"disk_mib", "env", b"env", "failure", b"failure", "id", b"id", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "policy", b"policy", "secrets", b"secrets", "state", b"state", "template", b"template", "vcpus", b"vcpus", "vmm", b"vmm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Sandbox: _TypeAlias = Sandbox  # noqa: Y015
+
+@_typing.final
+class Policy(_message.Message):
+    """What a sandbox may reach. A rule is `[METHOD,...] [SCHEME://]HOST[:PORT,...][/PATH]`, where HOST
+    is a name, `*.NAME`, an IPv4 address or range, or `*` for the public internet. `@NAME` stands for
+    the rules of one of the operator's profiles. Rules come back in one spelling, with the profiles
+    written out.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALLOW_FIELD_NUMBER: _builtins.int
+    DENY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def allow(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A name alone allows HTTP and HTTPS, which the gateway terminates. `tls://NAME` passes TLS on
+        unread, and `tcp://NAME:PORT` any protocol.
+        """
+
+    @_builtins.property
+    def deny(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Exceptions, which win over every rule in `allow`."""
+
+    def __init__(
+        self,
+        *,
+        allow: _abc.Iterable[_builtins.str] | None = ...,
+        deny: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "deny", b"deny"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Policy: _TypeAlias = Policy  # noqa: Y015
 
 @_typing.final
 class CreateSandboxRequest(_message.Message):
@@ -300,6 +349,40 @@ class ListSandboxesResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListSandboxesResponse: _TypeAlias = ListSandboxesResponse  # noqa: Y015
+
+@_typing.final
+class UpdateSandboxRequest(_message.Message):
+    """The request of UpdateSandbox."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    UPDATE_MASK_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """Optional. A repeat with the same value, within a day, changes nothing."""
+    @_builtins.property
+    def sandbox(self) -> Global___Sandbox:
+        """The new values. Its `id` is the id or name of the sandbox to change."""
+
+    @_builtins.property
+    def update_mask(self) -> _field_mask_pb2.FieldMask:
+        """`policy`, `secrets` or both. The default is those of them that are set in `sandbox`."""
+
+    def __init__(
+        self,
+        *,
+        sandbox: Global___Sandbox | None = ...,
+        update_mask: _field_mask_pb2.FieldMask | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox", "update_mask", b"update_mask"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "sandbox", b"sandbox", "update_mask", b"update_mask"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateSandboxRequest: _TypeAlias = UpdateSandboxRequest  # noqa: Y015
 
 @_typing.final
 class DeleteSandboxRequest(_message.Message):

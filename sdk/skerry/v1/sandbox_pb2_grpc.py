@@ -56,6 +56,11 @@ class SandboxServiceStub:
                 request_serializer=skerry_dot_v1_dot_sandbox__pb2.ListSandboxesRequest.SerializeToString,
                 response_deserializer=skerry_dot_v1_dot_sandbox__pb2.ListSandboxesResponse.FromString,
                 _registered_method=True)
+        self.UpdateSandbox = channel.unary_unary(
+                '/skerry.v1.SandboxService/UpdateSandbox',
+                request_serializer=skerry_dot_v1_dot_sandbox__pb2.UpdateSandboxRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+                _registered_method=True)
         self.DeleteSandbox = channel.unary_unary(
                 '/skerry.v1.SandboxService/DeleteSandbox',
                 request_serializer=skerry_dot_v1_dot_sandbox__pb2.DeleteSandboxRequest.SerializeToString,
@@ -97,6 +102,14 @@ class SandboxServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateSandbox(self, request, context):
+        """Replaces a sandbox's policy, its secrets or both. It returns when they are in force, and the
+        connections that are no longer allowed are closed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteSandbox(self, request, context):
         """Ends a sandbox and destroys its disk, and returns when both are gone.
         """
@@ -128,6 +141,11 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     servicer.ListSandboxes,
                     request_deserializer=skerry_dot_v1_dot_sandbox__pb2.ListSandboxesRequest.FromString,
                     response_serializer=skerry_dot_v1_dot_sandbox__pb2.ListSandboxesResponse.SerializeToString,
+            ),
+            'UpdateSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateSandbox,
+                    request_deserializer=skerry_dot_v1_dot_sandbox__pb2.UpdateSandboxRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
             ),
             'DeleteSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteSandbox,
@@ -226,6 +244,33 @@ class SandboxService:
             '/skerry.v1.SandboxService/ListSandboxes',
             skerry_dot_v1_dot_sandbox__pb2.ListSandboxesRequest.SerializeToString,
             skerry_dot_v1_dot_sandbox__pb2.ListSandboxesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.SandboxService/UpdateSandbox',
+            skerry_dot_v1_dot_sandbox__pb2.UpdateSandboxRequest.SerializeToString,
+            skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
             options,
             channel_credentials,
             insecure,

@@ -46,6 +46,10 @@ class SandboxServiceStub:
     """Returns a sandbox that has not been deleted."""
     ListSandboxes: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ListSandboxesRequest, _sandbox_pb2.ListSandboxesResponse]
     """Lists the sandboxes that have not been deleted, newest first."""
+    UpdateSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.UpdateSandboxRequest, _sandbox_pb2.Sandbox]
+    """Replaces a sandbox's policy, its secrets or both. It returns when they are in force, and the
+    connections that are no longer allowed are closed.
+    """
     DeleteSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.DeleteSandboxRequest, _empty_pb2.Empty]
     """Ends a sandbox and destroys its disk, and returns when both are gone."""
     GetSandboxTrace: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxTraceRequest, _trace_pb2.Trace]
@@ -67,6 +71,10 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     """Returns a sandbox that has not been deleted."""
     ListSandboxes: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ListSandboxesRequest, _sandbox_pb2.ListSandboxesResponse]  # type: ignore[assignment]
     """Lists the sandboxes that have not been deleted, newest first."""
+    UpdateSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.UpdateSandboxRequest, _sandbox_pb2.Sandbox]  # type: ignore[assignment]
+    """Replaces a sandbox's policy, its secrets or both. It returns when they are in force, and the
+    connections that are no longer allowed are closed.
+    """
     DeleteSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.DeleteSandboxRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Ends a sandbox and destroys its disk, and returns when both are gone."""
     GetSandboxTrace: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxTraceRequest, _trace_pb2.Trace]  # type: ignore[assignment]
@@ -103,6 +111,16 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.ListSandboxesResponse, _abc.Awaitable[_sandbox_pb2.ListSandboxesResponse]]:
         """Lists the sandboxes that have not been deleted, newest first."""
+
+    @_abc_1.abstractmethod
+    def UpdateSandbox(
+        self,
+        request: _sandbox_pb2.UpdateSandboxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.Sandbox, _abc.Awaitable[_sandbox_pb2.Sandbox]]:
+        """Replaces a sandbox's policy, its secrets or both. It returns when they are in force, and the
+        connections that are no longer allowed are closed.
+        """
 
     @_abc_1.abstractmethod
     def DeleteSandbox(

@@ -1,11 +1,13 @@
-"""Creates and deletes: record the intent, have the controller act on it, read how it went."""
+"""Changes to sandboxes: record the intent, have the controller act on it, read how it went."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from skerry import errors
 from skerry.internal.v1.controller_pb2 import ReconcileSandboxRequest
+from skerry.v1.audit_pb2 import AuditRecord
 from skerry_common.calling import call
-from skerry_store import sandboxes
+from skerry_store import audit, receipts, sandboxes, secrets
 from skerry_store.database import Database
 from skerry_store.keys import Caller
 from skerry_store.lifecycle import State
@@ -22,11 +24,16 @@ class Intents:
 
     async def record_create(self, caller: Caller, spec: Spec, request_id: str) -> tuple[str, bool]:
         """Returns the sandbox's id, and whether this call is the one that recorded it."""
+        await self._check_secrets(caller, None, spec.secrets)
         while True:
             if id := await sandboxes.insert(self._database, caller, spec, request_id):
                 return id, True
             if earlier := await sandboxes.created_by(self._database, caller, request_id):
-                if earlier.spec != spec:
+                was = earlier.spec
+                # What it was created with is not kept through an update.
+                if earlier.egress_version > 1:
+                    was = replace(was, allow=spec.allow, deny=spec.deny, secrets=spec.secrets)
+                if was != spec:
                     raise errors.InvalidArgumentError(
                         f"request_id {errors.quoted(request_id)} created sandbox {earlier.id} "
                         "with other values; use a new one",
@@ -53,6 +60,48 @@ class Intents:
             )
         return sandbox
 
+    async def update(
+        self,
+        caller: Caller,
+        sandbox: Sandbox,
+        policy: tuple[list[str], list[str]] | None,
+        names: list[str] | None,
+        request_id: str,
+    ) -> Sandbox:
+        id, (allow, deny) = sandbox.id, policy or (None, None)
+        if sandbox.state not in (State.CREATING, State.RUNNING):
+            raise errors.FailedPreconditionError(
+                f"sandbox {id} is {sandbox.state}, and only a running one can be changed",
+                "SANDBOX_NOT_RUNNING",
+            )
+        await self._check_secrets(caller, id, names or [])
+        async with self._database.transaction() as transaction:
+            if await receipts.claim(transaction, "update", id, request_id=request_id):
+                await sandboxes.mark_egress_changed(transaction, id, allow, deny, names)
+                changes = {"allow": allow, "deny": deny, "secrets": names}
+                detail = "; ".join(
+                    f"{field} {' '.join(values) or 'none'}"
+                    for field, values in changes.items()
+                    if values is not None
+                )
+                record = AuditRecord(
+                    kind=AuditRecord.KIND_POLICY_SET, sandbox=id, detail=detail, key=caller.key_id
+                )
+                await audit.append_change(
+                    transaction, caller.organisation_id, caller.project_id, record
+                )
+        await self.apply_egress(id)
+        return await sandboxes.get(self._database, id)
+
+    async def apply_egress(self, id: str) -> None:
+        try:
+            await self._reconcile(id)
+        except errors.UnavailableError as error:
+            raise errors.UnavailableError(
+                f"the change to sandbox {id} is recorded but not yet in force: {error}",
+                error.reason,
+            ) from None
+
     async def delete(self, sandbox: Sandbox, request_id: str) -> None:
         if sandbox.state == State.DELETED:
             return
@@ -63,6 +112,13 @@ class Intents:
             raise errors.UnavailableError(
                 f"sandbox {sandbox.id} will be deleted when it can be: {error}", error.reason
             ) from None
+
+    async def _check_secrets(self, caller: Caller, id: str | None, names: list[str]) -> None:
+        if names and (missing := await secrets.missing(self._database, caller, id, names)):
+            raise errors.NotFoundError(
+                f"secret {missing[0]} does not exist; `skerry secret ls` lists the ones that do",
+                "SECRET_NOT_FOUND",
+            )
 
     async def _reconcile(self, id: str) -> None:
         request = ReconcileSandboxRequest(sandbox_id=id)

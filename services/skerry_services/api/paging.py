@@ -20,12 +20,14 @@ _MAX_PAGE_BYTES = 2 << 20
 class Page:
     """`query` is whatever else decides the listing, and must not change between its pages."""
 
-    def __init__(self, size: int, token: str, query: object) -> None:
+    def __init__(
+        self, size: int, token: str, query: object, key_form: str = "[a-z0-9-]{1,63}"
+    ) -> None:
         if size < 0:
             raise InvalidArgumentError(f"page_size cannot be {size}; give 0 or more")
         self._size = min(size or limits.DEFAULT_PAGE_SIZE, limits.MAX_PAGE_SIZE)
         self._seal = ids.derived("page", query)
-        self.after = self._open(token) if token else ""
+        self.after = self._open(token, key_form) if token else ""
 
     @property
     def fetch(self) -> int:
@@ -44,12 +46,12 @@ class Page:
             items.append(item)
         return items, ""
 
-    def _open(self, token: str) -> str:
+    def _open(self, token: str, key_form: str) -> str:
         try:
             seal, _, after = base64.urlsafe_b64decode(token).decode().partition("/")
         except ValueError:
             seal = after = ""
-        if seal != self._seal or not re.fullmatch("[a-z0-9-]{1,63}", after):
+        if seal != self._seal or not re.fullmatch(key_form, after):
             raise InvalidArgumentError(
                 "page_token is not from this listing; keep the filter the same, or start again",
                 "BAD_PAGE_TOKEN",

@@ -4,7 +4,7 @@ import time
 from google.protobuf.empty_pb2 import Empty
 from opentelemetry import metrics, trace
 
-from skerry.errors import AbortedError, NotFoundError, SkerryError
+from skerry.errors import AbortedError, InvalidArgumentError, NotFoundError, SkerryError, quoted
 from skerry.v1 import node_pb2, node_pb2_grpc, sandbox_pb2_grpc
 from skerry.v1 import sandbox_pb2 as pb
 from skerry.v1.trace_pb2 import Trace
@@ -29,13 +29,14 @@ _CREATE_SECONDS = metrics.get_meter("skerry").create_histogram(
 
 
 class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
-    def __init__(self, database: Database, intents: Intents) -> None:
+    def __init__(self, database: Database, intents: Intents, profiles: requests.Profiles) -> None:
         self._database = database
         self._intents = intents
+        self._profiles = profiles
         self._saving_traces: dict[str, asyncio.Task[None]] = {}
 
     async def CreateSandbox(self, request: pb.CreateSandboxRequest, context: Context) -> pb.Sandbox:
-        spec, started = requests.to_spec(request.sandbox), time.monotonic()
+        spec, started = requests.to_spec(request.sandbox, self._profiles), time.monotonic()
         check_request_id(request.request_id)
         with telemetry.span("record"):
             id, is_new = await self._intents.record_create(caller(), spec, request.request_id)
@@ -73,6 +74,23 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         items, token = page.cut([to_message(each) for each in found], lambda item: item.id)
         return pb.ListSandboxesResponse(sandboxes=items, next_page_token=token)
 
+    async def UpdateSandbox(self, request: pb.UpdateSandboxRequest, context: Context) -> pb.Sandbox:
+        check_request_id(request.request_id)
+        asked = request.sandbox
+        fields = set(request.update_mask.paths) or {field.name for field, _ in asked.ListFields()}
+        if fixed := sorted(fields - {"id", "policy", "secrets"}):
+            raise InvalidArgumentError(
+                f"{quoted(fixed[0])} cannot be changed; only policy and secrets can"
+            )
+        if not fields - {"id"}:
+            raise InvalidArgumentError("there is nothing to change; give policy or secrets")
+        policy = requests.to_rules(asked.policy, self._profiles) if "policy" in fields else None
+        names = requests.to_secret_names(asked.secrets) if "secrets" in fields else None
+        sandbox = await self._find(asked.id)
+        return to_message(
+            await self._intents.update(caller(), sandbox, policy, names, request.request_id)
+        )
+
     async def DeleteSandbox(self, request: pb.DeleteSandboxRequest, context: Context) -> Empty:
         check_request_id(request.request_id)
         try:
@@ -100,10 +118,7 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         )
 
     async def _find(self, id_or_name: str) -> sandboxes.Sandbox:
-        sandbox = await sandboxes.find(self._database, caller(), requests.reference(id_or_name))
-        if sandbox is None:
-            raise requests.no_such_sandbox(id_or_name)
-        return sandbox
+        return await requests.find_sandbox(self._database, id_or_name)
 
     async def _save_trace(self, id: str, create: asyncio.Task[object] | None) -> None:
         """Waits for the create's outermost span to end, so its caller does not wait for this."""
@@ -129,13 +144,15 @@ class NodeServicer(node_pb2_grpc.NodeServiceServicer):
 
 
 def to_message(sandbox: sandboxes.Sandbox) -> pb.Sandbox:
+    chosen = dict(vars(sandbox.spec))
     message = pb.Sandbox(
+        policy=pb.Policy(allow=chosen.pop("allow"), deny=chosen.pop("deny")),
         id=sandbox.id,
         state=pb.Sandbox.State.Value(f"STATE_{sandbox.state.name}"),
         failure=sandbox.failure or "",
         node=sandbox.node or "",
         vmm=sandbox.vmm or "",
-        **vars(sandbox.spec),
+        **chosen,
     )
     message.create_time.FromDatetime(sandbox.create_time)
     return message

@@ -8,11 +8,13 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt
 from skerry.errors import SkerryError, UnavailableError, printable
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry.internal.v1.common_pb2 import Shape
-from skerry_common import telemetry
+from skerry.internal.v1.gateway_pb2 import Egress
+from skerry.v1.sandbox_pb2 import Policy
+from skerry_common import headers, telemetry
 from skerry_common.tasks import KeyedLock, in_background
 from skerry_services.controller import placement, resync
 from skerry_services.controller.fleet import Fleet, NodeLostError, Session
-from skerry_store import nodes, sandboxes
+from skerry_store import nodes, sandboxes, secrets
 from skerry_store.database import Database
 from skerry_store.lifecycle import State
 from skerry_store.sandboxes import Sandbox
@@ -41,6 +43,8 @@ class Reconciler:
                 await self._create(sandbox)
             elif sandbox.state == State.DELETING:
                 await self._delete(sandbox)
+            elif sandbox.state == State.RUNNING:
+                await self._update(sandbox)
 
     async def repair(self) -> None:
         """Takes up what a crash or an outage left half-done."""
@@ -107,7 +111,9 @@ class Reconciler:
         except SkerryError as error:
             await sandboxes.mark_start_failed(self._database, sandbox.id, error)
         else:
-            await sandboxes.mark_running(self._database, sandbox.id, placed[1])
+            await sandboxes.mark_running(
+                self._database, sandbox.id, placed[1], sandbox.egress_version
+            )
 
     async def _place(self, sandbox: Sandbox) -> tuple[str, int] | None:
         """Returns the node and the generation, or nothing if the sandbox was deleted meanwhile."""
@@ -129,6 +135,7 @@ class Reconciler:
 
     @_once_more_if_node_lost
     async def _start(self, sandbox: Sandbox, node: str, generation: int) -> None:
+        egress, env = await self._egress_and_env(sandbox, node)
         session, spec = await self._fleet.session(node), sandbox.spec
         start = pb.StartSandbox(
             sandbox_id=sandbox.id,
@@ -136,7 +143,8 @@ class Reconciler:
             template=spec.template,
             shape=Shape(vcpus=spec.vcpus, memory_mib=spec.memory_mib),
             disk_mib=spec.disk_mib,
-            env=spec.env,
+            env=env,
+            egress=egress,
         )
         session.reserve(sandbox.id, spec.memory_mib)
         try:
@@ -144,6 +152,34 @@ class Reconciler:
         except SkerryError:
             session.release(sandbox.id)
             raise
+
+    @_once_more_if_node_lost
+    async def _update(self, sandbox: Sandbox) -> None:
+        if sandbox.node and sandbox.applied_egress_version < sandbox.egress_version:
+            egress, env = await self._egress_and_env(sandbox, sandbox.node)
+            update = pb.UpdateSandbox(sandbox_id=sandbox.id, env=env, egress=egress)
+            await (await self._fleet.session(sandbox.node)).send(pb.Command(update=update))
+            await sandboxes.mark_egress_applied(self._database, sandbox.id, egress.version)
+
+    async def _egress_and_env(self, sandbox: Sandbox, node: str) -> tuple[Egress, dict[str, str]]:
+        """Only the secrets' names go this way. The gateway leases their values for itself."""
+        spec, granted = sandbox.spec, []
+        # A secret of the sandbox's own is set after its create, and counts as a change.
+        if spec.secrets or sandbox.egress_version > 1:
+            granted = (await secrets.granted(self._database, node, [sandbox.id])).get(
+                sandbox.id, []
+            )
+        egress = Egress(
+            version=sandbox.egress_version,
+            policy=Policy(allow=spec.allow, deny=spec.deny),
+            secrets=dict.fromkeys([*spec.secrets, *(secret.place.name for secret in granted)]),
+        )
+        placeholders = {
+            secret.binding.env: headers.placeholder(secret.place.name)
+            for secret in reversed(granted)
+            if secret.binding.env
+        }
+        return egress, placeholders | spec.env
 
     @_once_more_if_node_lost
     async def _delete(self, sandbox: Sandbox) -> None:

@@ -13,6 +13,8 @@ from skerry_guest import wiring
 from skerry_services.network.firewall import RULES
 
 _NUD_PERMANENT = 0x80
+_LOOPBACK_INDEX = 1
+_DELIVERY_TABLE = 100
 
 
 def links_for(vmm: str) -> tuple[wiring.Link, ...]:
@@ -23,6 +25,7 @@ def build(links: Sequence[wiring.Link]) -> int:
     """Returns a descriptor, which is all that keeps the new namespace alive."""
     with linux.in_namespace(None):
         add_taps(links)
+        _deliver_locally(wiring.TRAFFIC)
         # This is the namespace's own setting. A refusal that is rate-limited becomes a timeout.
         Path("/proc/sys/net/ipv4/icmp_ratemask").write_text("0")
         tools.run("nft", "-f", "-", stdin=RULES)
@@ -48,6 +51,21 @@ def add_taps(links: Sequence[wiring.Link]) -> None:
                 lladdr=link.guest_mac,
                 state=_NUD_PERMANENT,
             )
+
+
+def _deliver_locally(link: wiring.Link) -> None:
+    """Whatever its destination, a packet from the guest is for this namespace's own sockets."""
+    with IPRoute() as netlink:
+        netlink.link("set", index=_LOOPBACK_INDEX, state="up")
+        netlink.rule("add", iifname=link.tap, table=_DELIVERY_TABLE)
+        netlink.route(
+            "add",
+            dst="0.0.0.0/0",
+            oif=_LOOPBACK_INDEX,
+            type="local",
+            scope="host",
+            table=_DELIVERY_TABLE,
+        )
 
 
 def assign(layout: Layout, machine_id: str, namespace: int) -> None:

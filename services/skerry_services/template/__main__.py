@@ -1,13 +1,13 @@
 from functools import partial
 
 from skerry import limits
-from skerry.internal.v1 import dataplane_pb2, volume_pb2
+from skerry.internal.v1 import dataplane_pb2, gateway_pb2, volume_pb2
 from skerry.internal.v1.common_pb2 import Shape, Template
 from skerry.internal.v1.template_pb2_grpc import add_TemplateServiceServicer_to_server
 from skerry_common import serving
 from skerry_common.calling import START_SECONDS
 from skerry_common.installation import Installation
-from skerry_common.workers import Workers, call_dataplane, call_volume
+from skerry_common.workers import Workers, call_dataplane, call_gateway, call_volume
 from skerry_services.template.servicer import TemplateServicer
 from skerry_services.template.snapshots import BaseSnapshots
 
@@ -29,8 +29,16 @@ async def main(service: serving.Service) -> None:
         image=installation.base_image,
         disk_mib=await import_image(installation.base_image),
     )
+    authority = await call_gateway(
+        workers.gateway.GetAuthority,
+        gateway_pb2.GetAuthorityRequest(),
+        timeout_seconds=START_SECONDS,
+        patience_seconds=START_SECONDS,
+    )
     builds = service.layout.state("template") / "builds"
-    snapshots = BaseSnapshots(workers, installation.guest_image, vmm.fingerprint, builds)
+    snapshots = BaseSnapshots(
+        workers, installation.guest_image, vmm.fingerprint, authority.root, builds
+    )
     await snapshots.recover()
     # A node that cannot boot a VM says so now, and the first create is as fast as any other.
     default = Shape(vcpus=limits.DEFAULT_VCPUS, memory_mib=limits.DEFAULT_MEMORY_MIB)

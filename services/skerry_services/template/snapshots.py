@@ -28,10 +28,13 @@ def snapshot_disk_mib(template: Template, wanted_mib: int) -> int:
 
 
 class BaseSnapshots:
-    def __init__(self, workers: Workers, guest: str, vmm_fingerprint: str, builds: Path) -> None:
+    def __init__(
+        self, workers: Workers, guest: str, vmm_fingerprint: str, authority: str, builds: Path
+    ) -> None:
         self._workers = workers
         self._guest = guest
         self._vmm_fingerprint = vmm_fingerprint
+        self._authority = authority
         # One empty file per machine that may exist, so that a crash in a build leaks nothing.
         self._builds = builds
         # Least recently used first.
@@ -49,7 +52,7 @@ class BaseSnapshots:
 
     async def ensure(self, template: Template, shape: Shape, wanted_disk_mib: int) -> str:
         disk_mib = snapshot_disk_mib(template, wanted_disk_mib)
-        inputs = (template.image, self._guest, self._vmm_fingerprint)
+        inputs = (template.image, self._guest, self._vmm_fingerprint, self._authority)
         id = ids.derived(_PREFIX, *inputs, shape.vcpus, shape.memory_mib, disk_mib)
         async with self._turn(id):
             if id not in self._kept:
@@ -76,7 +79,7 @@ class BaseSnapshots:
             await call_dataplane(
                 dataplane.BootMachine,
                 dataplane_pb2.BootMachineRequest(
-                    machine_id=machine_id, guest=self._guest, shape=shape
+                    machine_id=machine_id, guest=self._guest, shape=shape, authority=self._authority
                 ),
                 timeout_seconds=_BUILD_SECONDS,
             )

@@ -71,6 +71,8 @@ class Link:
                 ):
                     if kind == "start":
                         await self._sandboxes.start(command.start)
+                    elif kind == "update":
+                        await self._sandboxes.update(command.update)
                     elif kind == "remove":
                         await self._sandboxes.remove(command.remove.sandbox_id)
                     else:

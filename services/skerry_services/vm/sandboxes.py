@@ -14,18 +14,19 @@ from typing import TYPE_CHECKING
 from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from skerry.errors import SkerryError, UnavailableError
-from skerry.internal.v1 import dataplane_pb2, template_pb2, volume_pb2
-from skerry.internal.v1.controller_pb2 import SandboxReport, StartSandbox
+from skerry.internal.v1 import dataplane_pb2, gateway_pb2, template_pb2, volume_pb2
+from skerry.internal.v1.controller_pb2 import SandboxReport, StartSandbox, UpdateSandbox
 from skerry_common import telemetry
 from skerry_common.calling import call, naming_failures
-from skerry_common.tasks import KeyedLock, in_background
-from skerry_common.workers import Workers, call_dataplane
+from skerry_common.tasks import KeyedLock, all_settled, in_background
+from skerry_common.workers import Workers, call_dataplane, call_gateway
 from skerry_services.vm.manifests import Manifest, Manifests, Phase
 
 if TYPE_CHECKING:
     from skerry.internal.v1.template_pb2_grpc import TemplateServiceAsyncStub
 
 _REPAIR_INTERVAL_SECONDS = 2
+_ENV_SECONDS = 10
 _VANISHED = "its VM was ended by `skerry down` or a reboot, or while the data plane was not running"
 
 _log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ class Sandboxes:
         async with self._turn(id):
             if known := self._manifests.get(id):
                 if (known.generation, known.phase) == (command.generation, Phase.RUNNING):
-                    return
+                    return await self._set_egress(id, command.egress)
                 await self._remove(id)
             manifest = Manifest(id, command.generation, command.shape.memory_mib, Phase.STARTING)
             try:
@@ -63,6 +64,22 @@ class Sandboxes:
                 with suppress(SkerryError):
                     await self._remove(id)
                 raise
+
+    async def update(self, command: UpdateSandbox) -> None:
+        id = command.sandbox_id
+        async with self._turn(id):
+            manifest = self._manifests.get(id)
+            if not (manifest and manifest.phase == Phase.RUNNING):
+                return
+            await self._set_egress(id, command.egress)
+            if command.egress.secrets:
+                # A guest that does not answer must not be able to hold up a change of its policy.
+                with suppress(SkerryError):
+                    await call_dataplane(
+                        self._workers.dataplane.SetMachineEnv,
+                        dataplane_pb2.SetMachineEnvRequest(machine_id=id, env=command.env),
+                        timeout_seconds=_ENV_SECONDS,
+                    )
 
     async def remove(self, id: str) -> None:
         async with self._turn(id):
@@ -108,12 +125,25 @@ class Sandboxes:
                 machine_id=id, snapshot_id=snapshot_id, disk_mib=command.disk_mib
             )
         )
-        await call_dataplane(
+        restore = call_dataplane(
             self._workers.dataplane.RestoreMachine,
             dataplane_pb2.RestoreMachineRequest(
                 machine_id=id, snapshot_id=snapshot_id, env=command.env
             ),
             timeout_seconds=360,
+        )
+        await all_settled(restore, self._set_egress(id, command.egress))
+
+    async def _set_egress(self, id: str, egress: gateway_pb2.Egress) -> None:
+        with telemetry.span("policy"):
+            request = gateway_pb2.SetEgressRequest(sandbox_id=id, egress=egress)
+            await call_gateway(self._workers.gateway.SetEgress, request)
+
+    async def _release(self, id: str, *, keep_disk: bool = False) -> None:
+        request = gateway_pb2.DeleteEgressRequest(sandbox_id=id)
+        await all_settled(
+            call_gateway(self._workers.gateway.DeleteEgress, request),
+            self._workers.release(id, keep_disk=keep_disk),
         )
 
     async def _fail(self, id: str, failure: str) -> None:
@@ -128,7 +158,7 @@ class Sandboxes:
         async with self._turn(id):
             manifest = self._manifests.get(id)
             if manifest and manifest.phase == Phase.FAILING:
-                await self._workers.release(id, keep_disk=True)
+                await self._release(id, keep_disk=True)
                 self._manifests.put(replace(manifest, phase=Phase.FAILED))
             elif manifest and manifest.phase in (Phase.STARTING, Phase.REMOVING):
                 await self._remove(id)
@@ -137,7 +167,7 @@ class Sandboxes:
         # Deleting is how a full disk is cured, so it must not need room for a manifest.
         with suppress(OSError):
             self._manifests.put(Manifest(id, 0, 0, Phase.REMOVING))
-        await self._workers.release(id)
+        await self._release(id)
         self._manifests.remove(id)
 
 

@@ -9,6 +9,7 @@ from google.protobuf import empty_pb2 as _empty_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from skerry.internal.v1 import common_pb2 as _common_pb2
+from skerry.internal.v1 import gateway_pb2 as _gateway_pb2
 from skerry.v1 import node_pb2 as _node_pb2
 from skerry.v1 import trace_pb2 as _trace_pb2
 import builtins as _builtins
@@ -194,6 +195,7 @@ class Command(_message.Message):
     TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     REMOVE_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     @_builtins.property
     def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -203,6 +205,8 @@ class Command(_message.Message):
     def start(self) -> Global___StartSandbox: ...
     @_builtins.property
     def remove(self) -> Global___RemoveSandbox: ...
+    @_builtins.property
+    def update(self) -> Global___UpdateSandbox: ...
     def __init__(
         self,
         *,
@@ -210,12 +214,13 @@ class Command(_message.Message):
         trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         start: Global___StartSandbox | None = ...,
         remove: Global___RemoveSandbox | None = ...,
+        update: Global___UpdateSandbox | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "remove", b"remove", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "remove", b"remove", "start", b"start", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "remove", b"remove", "sequence", b"sequence", "start", b"start", "trace_context", b"trace_context"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "remove", b"remove", "sequence", b"sequence", "start", b"start", "trace_context", b"trace_context", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "remove"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "remove", "update"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -251,6 +256,7 @@ class StartSandbox(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     DISK_MIB_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
+    EGRESS_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     generation: _builtins.int
     """Counts the sandbox's placements. A copy with an earlier one is stale."""
@@ -260,6 +266,8 @@ class StartSandbox(_message.Message):
     def shape(self) -> _common_pb2.Shape: ...
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def egress(self) -> _gateway_pb2.Egress: ...
     def __init__(
         self,
         *,
@@ -269,14 +277,64 @@ class StartSandbox(_message.Message):
         shape: _common_pb2.Shape | None = ...,
         disk_mib: _builtins.int = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        egress: _gateway_pb2.Egress | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_mib", b"disk_mib", "env", b"env", "generation", b"generation", "sandbox_id", b"sandbox_id", "shape", b"shape", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_mib", b"disk_mib", "egress", b"egress", "env", b"env", "generation", b"generation", "sandbox_id", b"sandbox_id", "shape", b"shape", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StartSandbox: _TypeAlias = StartSandbox  # noqa: Y015
+
+@_typing.final
+class UpdateSandbox(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    EGRESS_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """It changes with the placeholders of the secrets."""
+
+    @_builtins.property
+    def egress(self) -> _gateway_pb2.Egress: ...
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        egress: _gateway_pb2.Egress | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "env", b"env", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateSandbox: _TypeAlias = UpdateSandbox  # noqa: Y015
 
 @_typing.final
 class RemoveSandbox(_message.Message):

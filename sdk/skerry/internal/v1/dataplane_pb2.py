@@ -26,7 +26,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from skerry.internal.v1 import common_pb2 as skerry_dot_internal_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"skerry/internal/v1/dataplane.proto\x12\x12skerry.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fskerry/internal/v1/common.proto\"\x0f\n\rGetVmmRequest\"(\n\x03Vmm\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\"a\n\x12\x42ootMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\r\n\x05guest\x18\x02 \x01(\t\x12(\n\x05shape\x18\x03 \x01(\x0b\x32\x19.skerry.internal.v1.Shape\"\xad\x01\n\x15RestoreMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12?\n\x03\x65nv\x18\x03 \x03(\x0b\x32\x32.skerry.internal.v1.RestoreMachineRequest.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\x12SaveMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\"*\n\x14\x44\x65leteMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\"\x16\n\x14WatchMachinesRequest\"\xf5\x01\n\x15WatchMachinesResponse\x12\x44\n\x07running\x18\x01 \x01(\x0b\x32\x31.skerry.internal.v1.WatchMachinesResponse.RunningH\x00\x12@\n\x05\x65nded\x18\x02 \x01(\x0b\x32/.skerry.internal.v1.WatchMachinesResponse.EndedH\x00\x1a\x1e\n\x07Running\x12\x13\n\x0bmachine_ids\x18\x01 \x03(\t\x1a+\n\x05\x45nded\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\tB\x07\n\x05\x65vent2\x86\x04\n\x10\x44\x61taplaneService\x12\x44\n\x06GetVmm\x12!.skerry.internal.v1.GetVmmRequest\x1a\x17.skerry.internal.v1.Vmm\x12M\n\x0b\x42ootMachine\x12&.skerry.internal.v1.BootMachineRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0eRestoreMachine\x12).skerry.internal.v1.RestoreMachineRequest\x1a\x16.google.protobuf.Empty\x12M\n\x0bSaveMachine\x12&.skerry.internal.v1.SaveMachineRequest\x1a\x16.google.protobuf.Empty\x12Q\n\rDeleteMachine\x12(.skerry.internal.v1.DeleteMachineRequest\x1a\x16.google.protobuf.Empty\x12\x66\n\rWatchMachines\x12(.skerry.internal.v1.WatchMachinesRequest\x1a).skerry.internal.v1.WatchMachinesResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"skerry/internal/v1/dataplane.proto\x12\x12skerry.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fskerry/internal/v1/common.proto\"\x0f\n\rGetVmmRequest\"(\n\x03Vmm\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\"t\n\x12\x42ootMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\r\n\x05guest\x18\x02 \x01(\t\x12(\n\x05shape\x18\x03 \x01(\x0b\x32\x19.skerry.internal.v1.Shape\x12\x11\n\tauthority\x18\x04 \x01(\t\"\xad\x01\n\x15RestoreMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12?\n\x03\x65nv\x18\x03 \x03(\x0b\x32\x32.skerry.internal.v1.RestoreMachineRequest.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x96\x01\n\x14SetMachineEnvRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12>\n\x03\x65nv\x18\x02 \x03(\x0b\x32\x31.skerry.internal.v1.SetMachineEnvRequest.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\x12SaveMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\"*\n\x14\x44\x65leteMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\"\x16\n\x14WatchMachinesRequest\"\xf5\x01\n\x15WatchMachinesResponse\x12\x44\n\x07running\x18\x01 \x01(\x0b\x32\x31.skerry.internal.v1.WatchMachinesResponse.RunningH\x00\x12@\n\x05\x65nded\x18\x02 \x01(\x0b\x32/.skerry.internal.v1.WatchMachinesResponse.EndedH\x00\x1a\x1e\n\x07Running\x12\x13\n\x0bmachine_ids\x18\x01 \x03(\t\x1a+\n\x05\x45nded\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\tB\x07\n\x05\x65vent2\xd9\x04\n\x10\x44\x61taplaneService\x12\x44\n\x06GetVmm\x12!.skerry.internal.v1.GetVmmRequest\x1a\x17.skerry.internal.v1.Vmm\x12M\n\x0b\x42ootMachine\x12&.skerry.internal.v1.BootMachineRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0eRestoreMachine\x12).skerry.internal.v1.RestoreMachineRequest\x1a\x16.google.protobuf.Empty\x12Q\n\rSetMachineEnv\x12(.skerry.internal.v1.SetMachineEnvRequest\x1a\x16.google.protobuf.Empty\x12M\n\x0bSaveMachine\x12&.skerry.internal.v1.SaveMachineRequest\x1a\x16.google.protobuf.Empty\x12Q\n\rDeleteMachine\x12(.skerry.internal.v1.DeleteMachineRequest\x1a\x16.google.protobuf.Empty\x12\x66\n\rWatchMachines\x12(.skerry.internal.v1.WatchMachinesRequest\x1a).skerry.internal.v1.WatchMachinesResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,28 +35,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RESTOREMACHINEREQUEST_ENVENTRY']._loaded_options = None
   _globals['_RESTOREMACHINEREQUEST_ENVENTRY']._serialized_options = b'8\001'
+  _globals['_SETMACHINEENVREQUEST_ENVENTRY']._loaded_options = None
+  _globals['_SETMACHINEENVREQUEST_ENVENTRY']._serialized_options = b'8\001'
   _globals['_GETVMMREQUEST']._serialized_start=120
   _globals['_GETVMMREQUEST']._serialized_end=135
   _globals['_VMM']._serialized_start=137
   _globals['_VMM']._serialized_end=177
   _globals['_BOOTMACHINEREQUEST']._serialized_start=179
-  _globals['_BOOTMACHINEREQUEST']._serialized_end=276
-  _globals['_RESTOREMACHINEREQUEST']._serialized_start=279
-  _globals['_RESTOREMACHINEREQUEST']._serialized_end=452
-  _globals['_RESTOREMACHINEREQUEST_ENVENTRY']._serialized_start=410
-  _globals['_RESTOREMACHINEREQUEST_ENVENTRY']._serialized_end=452
-  _globals['_SAVEMACHINEREQUEST']._serialized_start=454
-  _globals['_SAVEMACHINEREQUEST']._serialized_end=494
-  _globals['_DELETEMACHINEREQUEST']._serialized_start=496
-  _globals['_DELETEMACHINEREQUEST']._serialized_end=538
-  _globals['_WATCHMACHINESREQUEST']._serialized_start=540
-  _globals['_WATCHMACHINESREQUEST']._serialized_end=562
-  _globals['_WATCHMACHINESRESPONSE']._serialized_start=565
-  _globals['_WATCHMACHINESRESPONSE']._serialized_end=810
-  _globals['_WATCHMACHINESRESPONSE_RUNNING']._serialized_start=726
-  _globals['_WATCHMACHINESRESPONSE_RUNNING']._serialized_end=756
-  _globals['_WATCHMACHINESRESPONSE_ENDED']._serialized_start=758
-  _globals['_WATCHMACHINESRESPONSE_ENDED']._serialized_end=801
-  _globals['_DATAPLANESERVICE']._serialized_start=813
-  _globals['_DATAPLANESERVICE']._serialized_end=1331
+  _globals['_BOOTMACHINEREQUEST']._serialized_end=295
+  _globals['_RESTOREMACHINEREQUEST']._serialized_start=298
+  _globals['_RESTOREMACHINEREQUEST']._serialized_end=471
+  _globals['_RESTOREMACHINEREQUEST_ENVENTRY']._serialized_start=429
+  _globals['_RESTOREMACHINEREQUEST_ENVENTRY']._serialized_end=471
+  _globals['_SETMACHINEENVREQUEST']._serialized_start=474
+  _globals['_SETMACHINEENVREQUEST']._serialized_end=624
+  _globals['_SETMACHINEENVREQUEST_ENVENTRY']._serialized_start=429
+  _globals['_SETMACHINEENVREQUEST_ENVENTRY']._serialized_end=471
+  _globals['_SAVEMACHINEREQUEST']._serialized_start=626
+  _globals['_SAVEMACHINEREQUEST']._serialized_end=666
+  _globals['_DELETEMACHINEREQUEST']._serialized_start=668
+  _globals['_DELETEMACHINEREQUEST']._serialized_end=710
+  _globals['_WATCHMACHINESREQUEST']._serialized_start=712
+  _globals['_WATCHMACHINESREQUEST']._serialized_end=734
+  _globals['_WATCHMACHINESRESPONSE']._serialized_start=737
+  _globals['_WATCHMACHINESRESPONSE']._serialized_end=982
+  _globals['_WATCHMACHINESRESPONSE_RUNNING']._serialized_start=898
+  _globals['_WATCHMACHINESRESPONSE_RUNNING']._serialized_end=928
+  _globals['_WATCHMACHINESRESPONSE_ENDED']._serialized_start=930
+  _globals['_WATCHMACHINESRESPONSE_ENDED']._serialized_end=973
+  _globals['_DATAPLANESERVICE']._serialized_start=985
+  _globals['_DATAPLANESERVICE']._serialized_end=1586
 # @@protoc_insertion_point(module_scope)

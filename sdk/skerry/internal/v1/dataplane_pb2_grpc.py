@@ -53,6 +53,11 @@ class DataplaneServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.RestoreMachineRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.SetMachineEnv = channel.unary_unary(
+                '/skerry.internal.v1.DataplaneService/SetMachineEnv',
+                request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.SetMachineEnvRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.SaveMachine = channel.unary_unary(
                 '/skerry.internal.v1.DataplaneService/SaveMachine',
                 request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.SaveMachineRequest.SerializeToString,
@@ -97,6 +102,13 @@ class DataplaneServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetMachineEnv(self, request, context):
+        """Replaces the variables that a machine's later commands get.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SaveMachine(self, request, context):
         """Pauses a machine, and writes its memory and device state for CommitSnapshot.
         """
@@ -134,6 +146,11 @@ def add_DataplaneServiceServicer_to_server(servicer, server):
             'RestoreMachine': grpc.unary_unary_rpc_method_handler(
                     servicer.RestoreMachine,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.RestoreMachineRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'SetMachineEnv': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetMachineEnv,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.SetMachineEnvRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
             'SaveMachine': grpc.unary_unary_rpc_method_handler(
@@ -235,6 +252,33 @@ class DataplaneService:
             target,
             '/skerry.internal.v1.DataplaneService/RestoreMachine',
             skerry_dot_internal_dot_v1_dot_dataplane__pb2.RestoreMachineRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetMachineEnv(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.DataplaneService/SetMachineEnv',
+            skerry_dot_internal_dot_v1_dot_dataplane__pb2.SetMachineEnvRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,

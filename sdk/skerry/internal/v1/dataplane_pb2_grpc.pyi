@@ -43,6 +43,8 @@ class DataplaneServiceStub:
     """Boots a machine from its disk, and returns when it has run a command."""
     RestoreMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.RestoreMachineRequest, _empty_pb2.Empty]
     """Restores a machine from a snapshot, and returns when it is awake."""
+    SetMachineEnv: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.SetMachineEnvRequest, _empty_pb2.Empty]
+    """Replaces the variables that a machine's later commands get."""
     SaveMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.SaveMachineRequest, _empty_pb2.Empty]
     """Pauses a machine, and writes its memory and device state for CommitSnapshot."""
     DeleteMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.DeleteMachineRequest, _empty_pb2.Empty]
@@ -64,6 +66,8 @@ class DataplaneServiceAsyncStub(DataplaneServiceStub):
     """Boots a machine from its disk, and returns when it has run a command."""
     RestoreMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.RestoreMachineRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Restores a machine from a snapshot, and returns when it is awake."""
+    SetMachineEnv: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.SetMachineEnvRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Replaces the variables that a machine's later commands get."""
     SaveMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.SaveMachineRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Pauses a machine, and writes its memory and device state for CommitSnapshot."""
     DeleteMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.DeleteMachineRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -100,6 +104,14 @@ class DataplaneServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
         """Restores a machine from a snapshot, and returns when it is awake."""
+
+    @_abc_1.abstractmethod
+    def SetMachineEnv(
+        self,
+        request: _dataplane_pb2.SetMachineEnvRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Replaces the variables that a machine's later commands get."""
 
     @_abc_1.abstractmethod
     def SaveMachine(

@@ -53,7 +53,7 @@ class NetworkServiceServicer:
     """
 
     def CreateNamespace(self, request, context):
-        """Gives a machine its namespace, with taps and firewall in place.
+        """Gives a machine its namespace, with taps and firewall, and the gateway its listeners.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

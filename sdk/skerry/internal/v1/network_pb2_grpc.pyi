@@ -35,7 +35,7 @@ class NetworkServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> NetworkServiceAsyncStub: ...
     CreateNamespace: _grpc.UnaryUnaryMultiCallable[_network_pb2.CreateNamespaceRequest, _empty_pb2.Empty]
-    """Gives a machine its namespace, with taps and firewall in place."""
+    """Gives a machine its namespace, with taps and firewall, and the gateway its listeners."""
     DeleteNamespace: _grpc.UnaryUnaryMultiCallable[_network_pb2.DeleteNamespaceRequest, _empty_pb2.Empty]
     """Removes a machine's namespace."""
 
@@ -45,7 +45,7 @@ class NetworkServiceAsyncStub(NetworkServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateNamespace: _aio.UnaryUnaryMultiCallable[_network_pb2.CreateNamespaceRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Gives a machine its namespace, with taps and firewall in place."""
+    """Gives a machine its namespace, with taps and firewall, and the gateway its listeners."""
     DeleteNamespace: _aio.UnaryUnaryMultiCallable[_network_pb2.DeleteNamespaceRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Removes a machine's namespace."""
 
@@ -58,7 +58,7 @@ class NetworkServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _network_pb2.CreateNamespaceRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Gives a machine its namespace, with taps and firewall in place."""
+        """Gives a machine its namespace, with taps and firewall, and the gateway its listeners."""
 
     @_abc_1.abstractmethod
     def DeleteNamespace(

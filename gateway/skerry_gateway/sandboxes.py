@@ -1,0 +1,99 @@
+"""The node's sandboxes: policies from the vm service, joined by id to listeners from the network's.
+
+Policies are kept on disk, so a gateway that restarts needs nobody's help to enforce them again.
+"""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from skerry.internal.v1.gateway_pb2 import Egress
+from skerry_common import files, ids, rules
+from skerry_gateway.connection import Commons
+from skerry_gateway.doors import Doors
+from skerry_gateway.policy import Policy
+from skerry_gateway.sandbox import Sandbox
+from skerry_gateway.spool import Spool
+
+_HANDOVER_SECONDS = 10
+
+_log = logging.getLogger(__name__)
+
+
+class Sandboxes:
+    def __init__(
+        self, by_id: dict[str, Sandbox], folder: Path, commons: Commons, spool: Spool
+    ) -> None:
+        self._by_id = by_id
+        self._folder = folder
+        self._commons = commons
+        self._spool = spool
+        self._doors: dict[str, Doors] = {}
+        self._arrival = asyncio.Event()
+        folder.mkdir(exist_ok=True)
+        for path in folder.glob("[!.]*"):
+            try:
+                self._enforce(path.name, Egress.FromString(path.read_bytes()))
+            except DecodeError:
+                # Only a power cut does this, and that ended the sandbox too.
+                _log.warning("the policy of %s is damaged, so it may reach nothing", path.name)
+
+    def set_egress(self, id: str, egress: Egress) -> None:
+        known = self._by_id.get(ids.checked(id))
+        if known is None or egress.version > known.version:
+            try:
+                files.write_atomically(self._folder / id, egress.SerializeToString())
+            except OSError:
+                # Until the new policy finds room, nothing is safer than the old one.
+                self.delete_egress(id)
+                raise
+            self._enforce(id, egress)
+
+    async def until_served(self, id: str) -> None:
+        """If the listeners are late, the guest is refused until they come, which harms nothing."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_HANDOVER_SECONDS):
+                while id not in self._doors:
+                    self._arrival.clear()
+                    await self._arrival.wait()
+
+    def delete_egress(self, id: str) -> None:
+        if sandbox := self._by_id.pop(id, None):
+            sandbox.share.end()
+        (self._folder / ids.checked(id)).unlink(missing_ok=True)
+
+    def open_doors(self, id: str, tcp: socket.socket, udp: socket.socket) -> None:
+        self.close_doors(id)
+        self._doors[id] = Doors(tcp, udp)
+        self._arrival.set()
+        self._attend(id)
+
+    def close_doors(self, id: str) -> None:
+        if doors := self._doors.pop(id, None):
+            doors.close()
+
+    def close_doors_except(self, kept: Collection[str]) -> None:
+        for id in self._doors.keys() - kept:
+            self.close_doors(id)
+
+    def _enforce(self, id: str, egress: Egress) -> None:
+        policy = Policy(
+            rules.parse(egress.policy.allow, rules.Use.ALLOW),
+            rules.parse(egress.policy.deny, rules.Use.DENY),
+        )
+        sandbox = self._by_id.get(id) or self._by_id.setdefault(id, Sandbox(id, self._spool))
+        sandbox.version, sandbox.policy = egress.version, policy
+        sandbox.wallet.attach(egress.secrets)
+        sandbox.review()
+        if egress.secrets:
+            self._commons.leases.renew_soon()
+        self._attend(id)
+
+    def _attend(self, id: str) -> None:
+        if id in self._doors and id in self._by_id:
+            self._doors[id].attend(self._commons, self._by_id[id])

@@ -1,0 +1,59 @@
+import asyncio
+from collections.abc import AsyncIterator
+
+from skerry import limits
+from skerry.errors import InvalidArgumentError
+from skerry.v1 import audit_pb2 as pb
+from skerry.v1 import audit_pb2_grpc
+from skerry_common import hostnames, ids
+from skerry_common.interceptor import Context
+from skerry_common.validation import check_range
+from skerry_services.api import requests
+from skerry_services.api.auth import caller
+from skerry_services.api.paging import Page
+from skerry_store import audit, sandboxes
+from skerry_store.database import Database
+
+_POLL_SECONDS = 0.25
+_LAST_SECOND = 253_402_300_799
+
+
+class AuditServicer(audit_pb2_grpc.AuditServiceServicer):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def ListAuditRecords(
+        self, request: pb.ListAuditRecordsRequest, context: Context
+    ) -> pb.ListAuditRecordsResponse:
+        query = ("audit", caller().project_id, request.filter.SerializeToString())
+        page = Page(request.page_size, request.page_token, query, key_form="[0-9]{1,18}")
+        wanted = await self._settle(request.filter)
+        found = await audit.newest(
+            self._database, caller(), wanted, int(page.after or 0), page.fetch
+        )
+        items, token = page.cut(found, lambda record: str(record.sequence))
+        return pb.ListAuditRecordsResponse(records=items, next_page_token=token)
+
+    async def WatchAuditRecords(
+        self, request: pb.WatchAuditRecordsRequest, context: Context
+    ) -> AsyncIterator[pb.AuditRecord]:
+        wanted, after = await self._settle(request.filter), request.after
+        while True:
+            records, after = await audit.following(
+                self._database, caller(), wanted, after, limits.MAX_PAGE_SIZE
+            )
+            for record in records:
+                yield record
+            if len(records) < limits.MAX_PAGE_SIZE:
+                await asyncio.sleep(_POLL_SECONDS)
+
+    async def _settle(self, wanted: pb.AuditFilter) -> pb.AuditFilter:
+        """Spells each part as the records do."""
+        if wanted.sandbox and not ids.has_form(sandboxes.ID_PREFIX, wanted.sandbox):
+            wanted.sandbox = (await requests.find_sandbox(self._database, wanted.sandbox)).id
+        wanted.host = hostnames.canonical(wanted.host.strip()) or wanted.host.strip()
+        wanted.secret = wanted.secret.strip().lower()
+        check_range("since in seconds", wanted.since.seconds, 0, _LAST_SECOND)
+        if not 0 <= wanted.since.nanos < 10**9:
+            raise InvalidArgumentError("since is not a valid time")
+        return wanted

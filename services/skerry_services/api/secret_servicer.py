@@ -1,0 +1,90 @@
+from typing import TYPE_CHECKING
+
+from google.protobuf.empty_pb2 import Empty
+
+from skerry.errors import InvalidArgumentError, NotFoundError
+from skerry.internal.v1 import credential_pb2
+from skerry.v1 import secret_pb2 as pb
+from skerry.v1 import secret_pb2_grpc
+from skerry.v1.audit_pb2 import AuditRecord
+from skerry_common.calling import call
+from skerry_common.interceptor import Context
+from skerry_common.validation import check_request_id
+from skerry_services.api import requests
+from skerry_services.api.auth import caller
+from skerry_services.api.intents import Intents
+from skerry_services.api.paging import Page
+from skerry_store import audit, receipts, secrets
+from skerry_store.database import Database
+from skerry_store.secrets import Place, Scope
+
+if TYPE_CHECKING:
+    from skerry.internal.v1.credential_pb2_grpc import CredentialServiceAsyncStub
+
+
+class SecretServicer(secret_pb2_grpc.SecretServiceServicer):
+    """Only setting a secret needs the master key, and so the credential service."""
+
+    def __init__(
+        self, database: Database, intents: Intents, credential: "CredentialServiceAsyncStub"
+    ) -> None:
+        self._database = database
+        self._intents = intents
+        self._credential = credential
+
+    async def SetSecret(self, request: pb.SetSecretRequest, context: Context) -> pb.Secret:
+        check_request_id(request.request_id)
+        asked = request.secret
+        place = await self._place(asked.name, asked.scope, asked.sandbox)
+        asked.name, asked.scope, asked.sandbox = place.name, place.scope, place.sandbox_id or ""
+        secret = await call(
+            self._credential.SetSecret,
+            credential_pb2.SetSecretRequest(request=request, **vars(caller())),
+            peer="the credential service",
+        )
+        if place.sandbox_id:
+            await self._intents.apply_egress(place.sandbox_id)
+        return secret
+
+    async def ListSecrets(
+        self, request: pb.ListSecretsRequest, context: Context
+    ) -> pb.ListSecretsResponse:
+        page = Page(request.page_size, request.page_token, ("secrets", caller().project_id))
+        found = await secrets.page(self._database, caller(), page.after, page.fetch)
+        items, token = page.cut([each.to_message() for each in found], lambda item: item.id)
+        return pb.ListSecretsResponse(secrets=items, next_page_token=token)
+
+    async def DeleteSecret(self, request: pb.DeleteSecretRequest, context: Context) -> Empty:
+        check_request_id(request.request_id)
+        place = await self._place(request.name, request.scope, request.sandbox)
+        async with self._database.transaction() as transaction:
+            subject = ("delete", caller().project_id, repr(place))
+            if await receipts.claim(transaction, *subject, request_id=request.request_id):
+                if not await secrets.delete(transaction, place):
+                    raise NotFoundError(
+                        f"the {place.scope_name} has no secret named {place.name}; "
+                        "`skerry secret ls` lists the ones that exist, with their scopes",
+                        "SECRET_NOT_FOUND",
+                    )
+                record = AuditRecord(
+                    kind=AuditRecord.KIND_SECRET_DELETE,
+                    sandbox=place.sandbox_id or "",
+                    secret=place.name,
+                    detail=f"from the {place.scope_name}",
+                    key=caller().key_id,
+                )
+                await audit.append_change(
+                    transaction, place.organisation_id, place.project_id, record
+                )
+        return Empty()
+
+    async def _place(self, name: str, scope: int, sandbox: str) -> Place:
+        if scope not in Scope.values():
+            raise InvalidArgumentError(f"scope cannot be {scope}; leave it out for the project")
+        if scope and bool(sandbox) != (scope == Scope.SCOPE_SANDBOX):
+            raise InvalidArgumentError(
+                "scope and sandbox disagree; name a sandbox with its own scope, and only then"
+            )
+        name = requests.secret_name(name)
+        id = (await requests.find_sandbox(self._database, sandbox)).id if sandbox else ""
+        return Place.of(caller(), scope, id, name)

@@ -1,0 +1,123 @@
+"""Everything that is encrypted under the master key: the secrets' values, and the root's key."""
+
+import asyncio
+import logging
+from dataclasses import astuple
+from datetime import timedelta
+from typing import Self
+
+from skerry import limits
+from skerry.errors import DataLossError, InvalidArgumentError, NotFoundError
+from skerry.v1.audit_pb2 import AuditRecord
+from skerry_common import certificates, ids
+from skerry_common.certificates import Issuer
+from skerry_services.credential.keyring import Keyring
+from skerry_store import audit, authority, receipts, sandboxes, secrets
+from skerry_store.database import Database
+from skerry_store.keys import Caller
+from skerry_store.secrets import Binding, Place, Secret
+
+_ROOT_LIFETIME = timedelta(days=7305)
+_ROOT_CONTEXT = "root"
+
+_log = logging.getLogger(__name__)
+
+
+class Vault:
+    def __init__(self, database: Database, keyring: Keyring, root: Issuer) -> None:
+        self.root = root
+        self._database = database
+        self._keyring = keyring
+        # No value may be sealed under a key that a rotation is about to destroy.
+        self._writing = asyncio.Lock()
+
+    @classmethod
+    async def open(cls, database: Database, keyring: Keyring) -> Self:
+        """Makes the master key and the root the first time, and ends an unfinished rotation."""
+        if not await authority.get(database):
+            if not keyring:
+                keyring.add_key()
+            root = Issuer.new_root(f"Skerry egress {ids.new('root')}", _ROOT_LIFETIME, depth=1)
+            sealed = keyring.seal(certificates.private_pem(root.key), _ROOT_CONTEXT)
+            await authority.insert(database, root.pem, sealed)
+        certificate, sealed = await authority.get(database) or ("", b"")
+        root = Issuer.from_pem(certificate, keyring.open(sealed, _ROOT_CONTEXT))
+        vault = cls(database, keyring, root)
+        if len(keyring) > 1:
+            await vault.rotate()
+        return vault
+
+    async def set(
+        self, caller: Caller, place: Place, binding: Binding | None, value: str, request_id: str
+    ) -> Secret:
+        async with self._writing, self._database.transaction() as transaction:
+            is_new = await receipts.claim(
+                transaction, "set", caller.project_id, repr(place), request_id=request_id
+            )
+            earlier = await secrets.find(transaction, place)
+            if earlier and not is_new:
+                return earlier
+            binding = binding or (earlier.binding if earlier else None)
+            if binding is None or not is_new:
+                raise NotFoundError(
+                    f"the {place.scope_name} has no secret named {place.name}; to create it, give "
+                    "its hosts",
+                    "SECRET_NOT_FOUND",
+                )
+            if place.sandbox_id:
+                await sandboxes.mark_egress_changed(transaction, place.sandbox_id)
+                others = await secrets.count_own(transaction, place.sandbox_id) - bool(earlier)
+                if others >= limits.MAX_ATTACHED_SECRETS:
+                    raise InvalidArgumentError(
+                        f"the sandbox has {others} secrets of its own, which is the limit",
+                        "OUT_OF_LIMITS",
+                    )
+            id = earlier.id if earlier else ids.new("sec")
+            sealed = self._keyring.seal(value, _context(id, place, binding))
+            secret = await secrets.put(transaction, id, place, binding, sealed)
+            record = AuditRecord(
+                kind=AuditRecord.KIND_SECRET_SET,
+                sandbox=place.sandbox_id or "",
+                secret=place.name,
+                rule=", ".join(binding.hosts),
+                detail=f"version {secret.version} for the {place.scope_name}",
+                key=caller.key_id,
+            )
+            await audit.append_change(transaction, place.organisation_id, place.project_id, record)
+            return secret
+
+    def reveal(self, secret: Secret) -> str | None:
+        """Nothing, for a row that was changed behind this service's back."""
+        context = _context(secret.id, secret.place, secret.binding)
+        try:
+            return self._keyring.open(secret.ciphertext, context)
+        except DataLossError:
+            return None
+
+    async def rotate(self) -> int:
+        """Returns how many secrets there are."""
+        async with self._writing:
+            self._keyring.add_key()
+            async with self._database.transaction() as transaction:
+                every = await secrets.lock_all(transaction)
+                for secret in every:
+                    if (value := self.reveal(secret)) is None:
+                        _log.warning("secret %s cannot be decrypted; set it again", secret.id)
+                        continue
+                    context = _context(secret.id, secret.place, secret.binding)
+                    sealed = self._keyring.seal(value, context)
+                    await secrets.mark_resealed(transaction, secret.id, sealed)
+                root_key = certificates.private_pem(self.root.key)
+                await authority.mark_resealed(
+                    transaction, self._keyring.seal(root_key, _ROOT_CONTEXT)
+                )
+                for organisation_id in sorted({secret.place.organisation_id for secret in every}):
+                    record = AuditRecord(kind=AuditRecord.KIND_KEY_ROTATE)
+                    await audit.append_change(transaction, organisation_id, None, record)
+            self._keyring.drop_old_keys()
+        return len(every)
+
+
+def _context(id: str, place: Place, binding: Binding) -> object:
+    """Whoever can write to the database cannot point a value at another host or another owner."""
+    return [id, *astuple(place), binding.hosts, binding.header]
