@@ -1,6 +1,6 @@
 """Create to first output through every service, beside a bare restore on the same VMM.
 
-    sudo .venv/bin/python benchmarks/create.py [--rounds 30]
+    sudo .venv/bin/python -m benchmarks.create [--rounds 30]
 
 It starts a stack of its own, on loopback, and removes it afterwards. The sides take turns, so that
 both see the same machine. Each restores the default shape and runs `echo`.
@@ -8,22 +8,15 @@ both see the same machine. Each restores the default shape and runs `echo`.
 
 import argparse
 import asyncio
-import os
-import re
-import socket
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from pathlib import Path
 
+from benchmarks.harness import hardware, own_stack, skerry
 from skerry import AsyncClient, limits
 from skerry.cli.output import print_table
 from skerry_common import ids
-from skerry_common import settings as settings_file
 from skerry_common.installation import Installation
 from skerry_common.settings import Settings
 from skerry_dataplane import agent
@@ -84,12 +77,6 @@ async def compare(settings: Settings, rounds: int) -> dict[str, list[float]]:
     return {name: seconds[WARM_UP_ROUNDS:] for name, seconds in samples.items()}
 
 
-def skerry(*arguments: str) -> float:
-    started = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "skerry.cli", *arguments], check=True, stdout=2)
-    return time.perf_counter() - started
-
-
 def report(samples: dict[str, list[float]]) -> None:
     baseline = statistics.median(samples["bare restore"])
     rows = (
@@ -108,25 +95,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
     rounds = max(parser.parse_args().rounds, 2)
-    cache = settings_file.load().cache
-    with tempfile.TemporaryDirectory(dir=cache.parent if cache.exists() else "/var/tmp") as home:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            listen = f"127.0.0.1:{probe.getsockname()[1]}"
-        for name in ("URL", "API_KEY", "CONFIG", "DATABASE_URL", "CONTROLLER_LISTEN"):
-            os.environ.pop(f"SKERRY_{name}", None)
-        os.environ.update(SKERRY_HOME=home, SKERRY_CACHE_DIR=str(cache), SKERRY_API_LISTEN=listen)
-        try:
-            skerry("up", "--detach")
-            skerry("down")
-            second_up_seconds = skerry("up", "--detach")
-            cli_seconds = statistics.median(skerry("ls", "--quiet") for _ in range(5))
-            settings = Settings()
-            vmm = Installation.read(settings.layout).vmm
-            samples = asyncio.run(compare(settings, rounds))
-        finally:
-            skerry("down")
-    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    print(f"{vmm}, {len(cpu)} x {cpu[0]}, {rounds} rounds\n")
+    with own_stack() as settings:
+        skerry("down")
+        second_up_seconds = skerry("up", "--detach")
+        cli_seconds = statistics.median(skerry("ls", "--quiet") for _ in range(5))
+        vmm = Installation.read(settings.layout).vmm
+        samples = asyncio.run(compare(settings, rounds))
+    print(f"{vmm}, {hardware()}, {rounds} rounds\n")
     report(samples)
     print(f"\nA second `skerry up`: {second_up_seconds:.1f} s. `skerry ls`: {cli_seconds:.2f} s.")
 

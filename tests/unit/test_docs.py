@@ -8,6 +8,7 @@ import typer.main
 
 from skerry import cli, limits
 from skerry_common.settings import Settings
+from skerry_gateway import limits as gateway_limits
 from skerry_guest.agent.table import MAX_RUNNING
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +29,13 @@ def test_the_table_of_limits_has_every_limit_and_no_other_number():
     values = {value for name, value in vars(limits).items() if name.isupper()} - {"base"}
     # Each string also costs 9 bytes: its NUL and its pointer.
     assert set(map(int, re.findall(r"(?<!UTF-)\b\d+\b", table))) == {*values, MAX_RUNNING, 9}
+
+
+def test_the_gateways_limits_are_the_ones_in_its_table():
+    section = (ROOT / "docs/security.md").read_text().partition("## Limits")[2]
+    cells = " ".join(re.findall(r"^\|[^|]*\|([^|]*)", section, re.MULTILINE))
+    values = {value for name, value in vars(gateway_limits).items() if name.isupper()}
+    assert set(map(int, re.findall(r"\d+", cells))) == values
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
