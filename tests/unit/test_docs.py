@@ -43,7 +43,10 @@ def test_links_lead_somewhere(page):
     for target, _, anchor in (
         link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())
     ):
-        assert (page.parent / target).exists()
+        linked = page.parent / target if target else page
+        assert linked.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]
