@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import grpc
-from tenacity import AsyncRetrying, retry_if_exception, stop_after_delay, wait_fixed
+from tenacity import AsyncRetrying, retry_if_exception, stop_after_delay, wait_incrementing
 
 from skerry import errors
 from skerry.v1 import trace_pb2
@@ -21,6 +21,8 @@ SPANS_KEY = "skerry-spans-bin"
 RESTART_SECONDS = 10
 # How long a starting service waits for the ones that it needs.
 START_SECONDS = 600
+# It slows down as it goes on, or on a slow machine the waiting would starve what is waited for.
+POLLING = wait_incrementing(0.05, 0.02, max=2)
 
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
@@ -71,7 +73,7 @@ async def call(
         return await AsyncRetrying(
             retry=retry_if_exception(errors.is_unreachable),
             stop=stop_after_delay(patience_seconds),
-            wait=wait_fixed(0.05),
+            wait=POLLING,
             reraise=True,
         )(attempt)
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from tenacity import retry, retry_if_exception_type, retry_if_result, wait_fixed
+from tenacity import retry, retry_if_exception_type, retry_if_result
 
 from skerry.errors import UnavailableError
 from skerry_common import files, ids, tls
-from skerry_common.calling import START_SECONDS, call, dial
+from skerry_common.calling import POLLING, START_SECONDS, call, dial
 from skerry_common.installation import Installation
 from skerry_common.settings import Settings
 from skerry_common.tasks import all_settled
@@ -244,7 +244,7 @@ class Supervisor:
 
     @retry(
         retry=retry_if_exception_type(UnavailableError) | retry_if_result(lambda ready: not ready),
-        wait=wait_fixed(0.1),
+        wait=POLLING,
     )
     async def _serving(self, endpoint: str) -> bool:
         if not self._layout.socket(endpoint).exists():

@@ -20,7 +20,7 @@ PHASES = {
     "restore": "dataplane",
     "wake": "dataplane",
 }
-SERVICES = {"api", "controller", "vm", "network", "volume", "template", "dataplane"}
+SERVICES = {"api", "controller", "vm", "network", "volume", "template", "dataplane", "gateway"}
 TRACE_ID, CALLER_SPAN_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
 
