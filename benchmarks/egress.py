@@ -8,10 +8,12 @@ sides take turns. Run `skerry setup` first, since nothing can be downloaded from
 """
 
 import argparse
+import http.client
 import os
 import re
 import shutil
 import socket
+import ssl
 import statistics
 import subprocess
 import sys
@@ -40,10 +42,12 @@ NODE, UPSTREAM, MITMPROXY_PORT = "11.0.0.1", "11.0.0.10", 8080
 # One site under three names, so that each can have a rule of its own.
 PLAIN, WITH_SECRET, UNREAD = NAMES = ("plain.bench.test", "secret.bench.test", "unread.bench.test")
 ALLOW = [PLAIN, WITH_SECRET, f"tls://{UNREAD}", f"tcp://{UNREAD}:80"]
+MITMPROXY = "mitmproxy.bench.test"
 CONNECTIONS = 16
 LOAD_SECONDS = 5
 LARGE_BYTES = 2 * 10**9
 IDLE_SANDBOXES = 40
+ROTATIONS = 10
 
 NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
@@ -51,6 +55,7 @@ http {
     access_log off; keepalive_requests 100000000; root .;
     server {
         listen 80; listen 443 ssl http2; ssl_certificate site.pem; ssl_certificate_key site.pem;
+        location = /echo { return 200 $http_authorization; }
     }
 }
 """
@@ -81,7 +86,7 @@ def world(folder: Path, mitmdump: str) -> Iterator[Namespace]:
         "root.pem": authority.pem,
         "site.pem": leaf + certificates.private_pem(key),
         "nginx.conf": NGINX,
-        "hosts": f"127.0.0.1 localhost\n{UPSTREAM} {' '.join(NAMES)}\n",
+        "hosts": f"127.0.0.1 localhost\n{UPSTREAM} {' '.join(NAMES)}\n{NODE} {MITMPROXY}\n",
         "small": "x" * 1024,
         "large": "",
     }
@@ -113,7 +118,12 @@ def world(folder: Path, mitmdump: str) -> Iterator[Namespace]:
             )
         nginx = ("nginx", "-e", "stderr", "-p", folder, "-c", "nginx.conf")
         mitmproxy = (
-            *(mitmdump, "--quiet", f"--mode=reverse:https://{PLAIN}@{MITMPROXY_PORT}"),
+            *(
+                mitmdump,
+                "--quiet",
+                "--set=block_global=false",
+                f"--mode=reverse:https://{PLAIN}@{MITMPROXY_PORT}",
+            ),
             *(f"--set=confdir={folder}", f"--set=ssl_verify_upstream_trusted_ca={folder}/root.pem"),
         )
         with (
@@ -200,6 +210,25 @@ def memory_over_a_download(gateway: Gateway, client: Namespace) -> None:
     print_table([("2 GB, TERMINATED", "MB/S", "MIB BEFORE", "MIB AT PEAK"), *rows])
 
 
+def rotation_delay(client: Namespace) -> None:
+    """The echo is redacted, and its length tells which value was sent."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    connection, seconds = http.client.HTTPSConnection(WITH_SECRET, context=context), []
+    with client.entered():
+        connection.connect()
+    for length in range(41, 41 + ROTATIONS):
+        Client().secrets.set("bench", "x" * length)
+        started, echo = time.perf_counter(), b""
+        while echo.count(b"*") != length:
+            connection.request("GET", "/echo")
+            echo = connection.getresponse().read()
+        seconds.append(time.perf_counter() - started)
+    print(
+        f"\nThe slowest of {ROTATIONS} rotations reached its connection in {max(seconds):.2f} s.\n"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mitmdump", default="mitmdump")
@@ -221,10 +250,10 @@ def main() -> None:
         idle_cost(gateway)
         with gateway.sandbox() as client:
             memory_over_a_download(gateway, client)
-            print()
+            rotation_delay(client)
             rates = {
                 "mitmproxy": partial(
-                    requests_per_second, beside_mitmproxy, f"{NODE}:{MITMPROXY_PORT}"
+                    requests_per_second, beside_mitmproxy, f"{MITMPROXY}:{MITMPROXY_PORT}"
                 ),
                 "gateway": partial(requests_per_second, client, PLAIN),
                 "gateway, with a secret": partial(requests_per_second, client, WITH_SECRET),

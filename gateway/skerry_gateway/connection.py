@@ -66,7 +66,7 @@ class Connection:
         if not direct or await self._guest_speaks_first(direct):
             await self._listen(is_allowed_anyway=direct is not None)
         if self._opening.name:
-            await sandbox.wallet.settled.wait()
+            await sandbox.wallet.until_settled()
         can_explain = self._opening.speech != Speech.OTHER
         if destination := self._tunnel_destination():
             try:
@@ -96,6 +96,8 @@ class Connection:
                 await self._guest.until_spoken()
                 return True
         line = await self._dial(direct)
+        if not self._still_tunnels(line):
+            raise ConnectionAbortedError
         spawn = self._sandbox.share.spawn
         waits = [spawn(stream.until_spoken()) for stream in (self._guest, line.stream.base)]
         try:
@@ -126,7 +128,10 @@ class Connection:
 
     def _tunnel_destination(self) -> Destination | None:
         opening, sandbox = self._opening, self._sandbox
-        has_secret = bool(opening.name) and sandbox.wallet.concerns(opening.name, opening.port)
+        # Plain HTTP names its host anew in each request, so any of them may be to a secret's.
+        has_secret = opening.speech == Speech.HTTP and bool(sandbox.wallet.names)
+        if opening.name:
+            has_secret = sandbox.wallet.concerns(opening.name, opening.port)
         return sandbox.policy.tunnel(opening, has_secret)
 
     def _still_tunnels(self, line: Line) -> bool:

@@ -87,13 +87,8 @@ class Dialer:
             raise Refusal(503, "the sandbox has too many connections open", retry_seconds=1)
         is_stand_in = self.resolver.is_blind and to.address is None
         if self._proxy and (is_stand_in or not all(map(self.addresses.is_internal, addresses))):
-            line = await self._dial_proxy(sandbox, to, addresses, plain_http)
-        else:
-            line = await self._dial_directly(sandbox, to, addresses)
-        if line.is_denied(sandbox):
-            line.stream.base.abort()
-            raise Refusal(403, "its address was denied while it was being dialled")
-        return line
+            return await self._dial_proxy(sandbox, to, addresses, plain_http)
+        return await self._dial_directly(sandbox, to, addresses)
 
     async def secure(self, stream: Stream, host: str, *, offer_http2: bool = False) -> TlsStream:
         try:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from skerry.errors import SkerryError
+from skerry.errors import InvalidArgumentError, SkerryError
 from skerry.internal.v1 import credential_pb2 as pb
 from skerry_common.calling import call
 from skerry_gateway import secrets
@@ -101,12 +101,17 @@ class Leases:
             self._complaint = str(error)
         else:
             self._complaint = ""
-            held.update((message.id, Secret.from_message(message)) for message in lease.secrets)
+            for message in lease.secrets:
+                try:
+                    held[message.id] = Secret.from_message(message)
+                except InvalidArgumentError as error:
+                    held.pop(message.id, None)
+                    _log.warning("secret %s is not used: %s", message.id, error)
             for sandbox, settled in zip(holders, waiting, strict=True):
                 # One whose list changed meanwhile is renewed again at once.
                 if settled is sandbox.wallet.settled:
                     before = sandbox.wallet.held
-                    granted = [held[id] for id in lease.grants[sandbox.id].secret_ids]
+                    granted = [held[id] for id in lease.grants[sandbox.id].secret_ids if id in held]
                     sandbox.wallet.renew(granted, sent + lease.seconds)
                     if sandbox.wallet.held != before:
                         sandbox.review()

@@ -3,7 +3,8 @@
 MAX_CONNECTIONS = 512
 # To the guest and to upstreams together.
 MAX_SOCKETS = 1280
-MAX_REQUESTS = 512
+# HTTP/2's. Each is counted for as long as it can hold data, even one that is being refused.
+MAX_STREAMS = 512
 MAX_LOOKUPS = 32
 # Past these, a sandbox is slowed down rather than left unrecorded.
 RECORDS_PER_SECOND = 500

@@ -118,7 +118,7 @@ class Policy:
             return direct
         if opening.speech == Speech.HTTP:
             denies_names = any(rule.pattern and rule.covers_port(port) for rule in self._deny)
-            return None if denies_names else direct
+            return None if denies_names or has_secret else direct
         if _covering(self._deny, name, port):
             return None
         rules = _covering(self._allow, name, port) if name else []

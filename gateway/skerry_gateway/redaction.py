@@ -6,6 +6,7 @@ Each byte becomes an asterisk, so lengths, offsets and the framing of whatever c
 import base64
 import binascii
 import json
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from urllib.parse import quote, quote_plus
@@ -15,6 +16,8 @@ from skerry import limits
 _VISIBLE = bytes(range(0x21, 0x7F))
 # A shorter run of base64 would turn up by chance.
 _MIN_ENCODED_LENGTH = 8
+# What the JSON of Go, Gson and .NET escapes beyond the need, and how.
+_JSON_DIALECTS = (("<>&", "\\u%04x"), ("<>&='", "\\u%04x"), ("<>&'\"+`", "\\u%04X"))
 
 
 def needles(value: str, header_value: bytes) -> frozenset[bytes]:
@@ -40,8 +43,13 @@ def _spellings(text: str) -> Iterator[bytes]:
     # WSGI servers, among others, read a header as Latin-1.
     for reading in {text, raw.decode("latin-1")}:
         in_json = json.dumps(reading)[1:-1]
-        forms = (reading, in_json, in_json.replace("/", "\\/"), quote(reading), quote_plus(reading))
-        yield from (form.encode() for form in (*forms, quote(reading, safe="")))
+        forms = [reading, in_json, in_json.replace("/", "\\/")]
+        for escaped, form in _JSON_DIALECTS:
+            spelt = (form % ord(c) if c in escaped else json.dumps(c)[1:-1] for c in reading)
+            forms.append("".join(spelt))
+        for in_url in (quote(reading), quote(reading, safe=""), quote_plus(reading)):
+            forms += [in_url, re.sub("%..", lambda escape: escape[0].lower(), in_url)]
+        yield from (form.encode() for form in forms)
     # Inside longer base64 it has one of three alignments, and shares its edges with its neighbours.
     for before in range(3):
         whole = base64.b64encode(bytes(before) + raw)
@@ -62,14 +70,17 @@ class Redactor:
     """
 
     def __init__(self, needles: Collection[bytes]) -> None:
+        """The caller may add to `needles` as the stream goes on."""
         self._needles = needles
-        self._longest = max(map(len, needles))
+        self._count = self._longest = 0
         self._word_bytes = _VISIBLE
-        if b"".join(needles).translate(None, _VISIBLE):
-            self._word_bytes += b" " + bytes(range(0x80, 0x100))
         self._held = self._held_masked = b""
 
     def feed(self, data: bytes) -> bytes:
+        if self._count != len(self._needles):
+            self._count, self._longest = len(self._needles), max(map(len, self._needles))
+            if b"".join(self._needles).translate(None, _VISIBLE):
+                self._word_bytes = _VISIBLE + b" " + bytes(range(0x80, 0x100))
         raw = self._held + data
         masked = _mask(raw, self._held_masked + data, self._needles)
         start = max(len(raw) - self._longest + 1, 0)

@@ -26,7 +26,7 @@ class Sandbox:
         self.wallet = Wallet()
         self.share = Share()
         self.connections = 0
-        self.requests = 0
+        self.streams = 0
         self._spool = spool
         self._conditions: dict[Callable[[], bool], asyncio.Task[object]] = {}
         # Plain TCP carries no name, so the answers that this sandbox was given stand in for one.

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from skerry.errors import InvalidArgumentError
 from skerry.internal.v1.gateway_pb2 import Egress
 from skerry_common import files, ids, rules
 from skerry_gateway.connection import Commons
@@ -39,8 +40,7 @@ class Sandboxes:
         for path in folder.glob("[!.]*"):
             try:
                 self._enforce(path.name, Egress.FromString(path.read_bytes()))
-            except DecodeError:
-                # Only a power cut does this, and that ended the sandbox too.
+            except (DecodeError, InvalidArgumentError):
                 _log.warning("the policy of %s is damaged, so it may reach nothing", path.name)
 
     def set_egress(self, id: str, egress: Egress) -> None:
@@ -48,11 +48,11 @@ class Sandboxes:
         if known is None or egress.version > known.version:
             try:
                 files.write_atomically(self._folder / id, egress.SerializeToString())
-            except OSError:
-                # Until the new policy finds room, nothing is safer than the old one.
+                self._enforce(id, egress)
+            except (OSError, InvalidArgumentError):
+                # The old policy may allow what the new one does not, so the sandbox gets none.
                 self.delete_egress(id)
                 raise
-            self._enforce(id, egress)
 
     async def until_served(self, id: str) -> None:
         """If the listeners are late, the guest is refused until they come, which harms nothing."""

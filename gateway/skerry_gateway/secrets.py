@@ -65,6 +65,10 @@ class Wallet:
     def is_live(self) -> bool:
         return now() < self._expiry
 
+    async def until_settled(self) -> None:
+        while not self.settled.is_set():
+            await self.settled.wait()
+
     def attach(self, names: Iterable[str]) -> None:
         earlier, self.names = self.names, tuple(names)
         self.held = tuple(secret for secret in self.held if secret.name in self.names)
@@ -86,9 +90,13 @@ class Wallet:
     def concerns(self, name: str, port: int) -> bool:
         return not self._is_known or any(secret.is_bound_to(name, port) for secret in self.held)
 
-    def bound_to(self, name: str, port: int) -> list[Secret]:
+    def for_host(self, name: str) -> list[Secret]:
+        """What a host was sent on one port, it may echo on any."""
+        return [s for s in self.held if any(rule.covers_name(name) for rule in s.bindings)]
+
+    def leased_for(self, name: str) -> list[Secret]:
         """Without a lease, a request there could be given no secret and no redaction."""
-        bound = [secret for secret in self.held if secret.is_bound_to(name, port)]
+        bound = self.for_host(name)
         if not self._is_known or (bound and not self.is_live):
             raise Refusal(
                 503,

@@ -82,6 +82,8 @@ class Sandbox:
     start = _wrapped(AsyncSandbox.start, Process)
     set_policy = _blocking(AsyncSandbox.set_policy)
     set_secrets = _blocking(AsyncSandbox.set_secrets)
+    attach_secrets = _blocking(AsyncSandbox.attach_secrets)
+    detach_secrets = _blocking(AsyncSandbox.detach_secrets)
     refresh = _blocking(AsyncSandbox.refresh)
     delete = _blocking(AsyncSandbox.delete)
 

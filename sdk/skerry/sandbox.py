@@ -11,7 +11,7 @@ from typing import Self
 from skerry import limits
 from skerry._messages import as_list, build, enum_name
 from skerry._transport import Transport
-from skerry.errors import InvalidArgumentError, SkerryError
+from skerry.errors import InvalidArgumentError, NotFoundError, SkerryError, quoted
 from skerry.process import AsyncProcess, Result, Stdin
 from skerry.v1 import process_pb2, sandbox_pb2
 
@@ -133,6 +133,26 @@ class AsyncSandbox:
         """Replaces the list of attached secrets. The sandbox's own secrets are always attached."""
         return await self._update("secrets", as_list(names))
 
+    async def attach_secrets(self, names: str | Iterable[str]) -> SandboxInfo:
+        """Adds to the attached secrets, whatever others do to the list meanwhile."""
+        added = as_list(names)
+        return await self._edit_secrets(lambda attached: [*attached, *added])
+
+    async def detach_secrets(self, names: str | Iterable[str]) -> SandboxInfo:
+        """Takes secrets away. When it returns, the requests that were using them have ended."""
+        leaving = {name.strip().lower() for text in as_list(names) for name in text.split(",")}
+
+        def without_them(attached: Sequence[str]) -> list[str]:
+            if absent := sorted(leaving.difference(attached)):
+                raise NotFoundError(
+                    f"sandbox {self.id} has not attached {quoted(absent[0])}; `skerry get` lists "
+                    "what it has",
+                    "SECRET_NOT_FOUND",
+                )
+            return [name for name in attached if name not in leaving]
+
+        return await self._edit_secrets(without_them)
+
     async def refresh(self) -> SandboxInfo:
         """Fetches `info` again."""
         request = sandbox_pb2.GetSandboxRequest(sandbox=self.id)
@@ -151,10 +171,20 @@ class AsyncSandbox:
     async def __aexit__(self, *_: object) -> None:
         await self.delete()
 
-    async def _update(self, field: str, value: object) -> SandboxInfo:
+    async def _edit_secrets(self, edit: Callable[[Sequence[str]], list[str]]) -> SandboxInfo:
+        async def attempt() -> SandboxInfo:
+            request = sandbox_pb2.GetSandboxRequest(sandbox=self.id)
+            now = await self._transport.call_repeating("GetSandbox", request)
+            return await self._update("secrets", edit(now.secrets), now.etag)
+
+        return await self._transport.repeating(
+            attempt, lambda error: getattr(error, "reason", "") == "ETAG_MISMATCH"
+        )
+
+    async def _update(self, field: str, value: object, etag: str = "") -> SandboxInfo:
         request = build(
             sandbox_pb2.UpdateSandboxRequest,
-            sandbox=build(sandbox_pb2.Sandbox, id=self.id, **{field: value}),
+            sandbox=build(sandbox_pb2.Sandbox, id=self.id, etag=etag, **{field: value}),
             update_mask={"paths": [field]},
             request_id=str(uuid.uuid4()),
         )

@@ -22,7 +22,7 @@ ANYWHERE = "*"
 _METHODS = frozenset(("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "TRACE", "QUERY"))
 _IMPLIED_PORTS = {"http": "80", "ws": "80", "https": "443", "wss": "443"}
 # Words end at spaces and commas, but for the commas in a list of ports.
-_WORD = re.compile(r"(?:[^\s,]|(?<=[0-9]),(?=[0-9]+(?:-[0-9]+)?(?:[,/\s]|$)))+")
+_WORD = re.compile(r"(?:[^\s,]|(?<=[0-9]), ?(?=[0-9]+(?:-[0-9]+)?(?:[,/\s]|$)))+")
 _TARGET = re.compile(
     r"(?:(?P<scheme>[A-Za-z+]+)://)?"
     r"(?P<host>[0-9.]+/[0-9]+(?=:|$)|[^:/]*)(?::(?P<ports>[^/]*))?(?P<path>/.*)?"
@@ -131,7 +131,7 @@ def _parse_rule(word: str, methods: frozenset[str], use: Use) -> Rule:
 
     mode, default_ports = Mode.TCP, ""
     if use == Use.ALLOW:
-        ports = ports or _IMPLIED_PORTS.get(scheme, "")
+        ports = ports or _IMPLIED_PORTS.get(scheme, "443" if network and scheme == "tls" else "")
         if pattern and scheme == "tls":
             mode, default_ports = Mode.TLS, "443"
         elif is_conditional or (pattern not in ("", ANYWHERE) and scheme != "tcp"):
@@ -151,6 +151,8 @@ def _parse_rule(word: str, methods: frozenset[str], use: Use) -> Rule:
         (f"{','.join(sorted(methods))} " if methods else "")
         + (f"{mode.name.lower()}://" if _needs_scheme(use, mode, pattern) else "")
         + (pattern or str(network).removesuffix("/32"))
+        # Without its final dot, a host named like a method would be read back as one.
+        + ("." if pattern.upper() in _METHODS else "")
         + (f":{','.join(map(_spell_ports, ranges))}" if ranges else "")
         + (path.strict if path else "")
     )
@@ -206,7 +208,7 @@ def _parse_host(host: str) -> tuple[str, IPv4Network | None]:
 
 def _parse_ports(text: str) -> tuple[range, ...]:
     ranges = set()
-    for item in text.replace("*", "1-65535").split(","):
+    for item in text.replace("*", "1-65535").replace(" ", "").split(","):
         match = re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", item)
         if not match or not 0 < int(match[1]) <= int(match[2] or match[1]) < 65536:
             raise ValueError("a port is from 1 to 65535, as in :443, :80,443 or :8000-8099")

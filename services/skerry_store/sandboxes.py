@@ -172,16 +172,17 @@ async def mark_egress_changed(
     allow: list[str] | None = None,
     deny: list[str] | None = None,
     secrets: list[str] | None = None,
-) -> None:
-    """What is not given stays as it is."""
-    await database.rows(
+) -> int:
+    """What is not given stays as it is. Returns the new version."""
+    (row,) = await database.rows(
         """
         UPDATE sandboxes SET allow = coalesce($2, allow), deny = coalesce($3, deny),
             secrets = coalesce($4, secrets), egress_version = egress_version + 1
-        WHERE id = $1
+        WHERE id = $1 RETURNING egress_version
         """,
         *(id, allow, deny, secrets),
     )
+    return int(row["egress_version"])
 
 
 async def mark_egress_applied(database: Database, id: str, version: int) -> None:

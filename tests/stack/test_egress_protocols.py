@@ -6,11 +6,13 @@ import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import grpc
 import pytest
 from websockets.sync.client import connect as open_websocket
 
+from skerry_gateway import limits
 from tests.support import internet as net
 from tests.support.clients import Http2, ask, begin, is_closed, request, stand_in
 from tests.support.site import BLOCK
@@ -234,6 +236,26 @@ def test_a_new_policy_closes_only_the_connections_that_it_does_not_allow(client)
     assert (ask(kept, request("api.test")).status, kept_tunnel.recv(1)) == (200, b"2")
     client.sandbox.set_policy(["api.test", "tcp://db.test:5432"], deny="11.0.0.0/24")
     assert all(map(is_closed, (kept, kept_tunnel)))
+    client.sandbox.set_policy(["intranet.test", "api.test"])
+    inward, outward = client.connect("intranet.test"), client.connect("api.test")
+    assert begin(inward, request("intranet.test", "/events")).status == 200
+    assert ask(outward, request("api.test")).status == 200
+    client.sandbox.set_policy("*")
+    assert (is_closed(inward), ask(outward, request("api.test")).status) == (True, 200)
+
+
+def test_streams_past_a_sandboxs_limit_are_refused_and_free_their_places(client, internet):
+    with ExitStack() as held:
+        statuses = []
+        for _ in range(limits.MAX_STREAMS // 90 + 1):
+            speaker = Http2(held.enter_context(client.connect("api.test", alpn=["h2"])))
+            for _ in range(90):
+                speaker.send("api.test", "/events")
+            statuses.append(speaker.ask("api.test").status)
+    assert (set(statuses[:-1]), statuses[-1]) == ({200}, 0)
+    with client.connect("api.test", alpn=["h2"]) as sock:
+        speaker = Http2(sock)
+        eventually(lambda: speaker.ask("api.test").status == 200)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from websockets.sync.client import connect as open_websocket
@@ -141,6 +142,29 @@ def test_detaching_ends_its_requests_at_once(stack, attach, client, sent):
         assert (sent(), is_closed(streaming)) == (None, True)
     stack.ok("secret", "attach", client.sandbox.id, "TOKEN")
     assert sent() is not None
+
+
+def test_secrets_can_be_detached_side_by_side_and_after_one_was_deleted(stack, attach, client):
+    for name in "abcde":
+        attach(name)
+    stack.client.secrets.delete("a")
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(client.sandbox.detach_secrets, "bcd"))
+    assert client.sandbox.refresh().secrets == ["a", "e"]
+
+
+def test_a_stream_that_began_before_a_value_did_never_shows_it(stack, attach, client, internet):
+    with client.connect("api.test") as unredacted:
+        assert begin(unredacted, request("api.test", "/events")).status == 200
+        attach()
+        assert is_closed(unredacted)
+    sock = client.connect("api.test", tls=False)
+    with open_websocket("wss://api.test/", sock=sock, ssl=client.context()) as ws:
+        ws.recv()
+        stack.client.secrets.set("token", "rotated-value")
+        eventually(lambda: ws.send("rotated-value") or ws.recv() == "*************")
+    # What the host was sent over TLS, it could show on a plain page.
+    assert "rotated" not in client.get("http://api.test/echo", headers=["X: rotated-value"]).text
 
 
 def test_the_narrowest_scope_wins(stack, attach, client, sent):

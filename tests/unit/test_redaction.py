@@ -99,6 +99,11 @@ def test_a_basic_login_is_encoded_once_and_its_password_is_a_secret_too(template
     assert redact(b"me, hunter2", needles(value, sent)) == b"me, *******"
 
 
+@pytest.mark.parametrize("echo", [rb"a+b/c\u003d", rb"a\u002Bb/c=", b"a%2bb%2fc%3d"])
+def test_so_are_the_escapes_of_other_libraries(echo):
+    assert set(redact(echo, needles("a+b/c=", b"a+b/c="))) == set(b"*")
+
+
 def raw_deflate(data):
     return zlib.compress(data)[2:-4]
 

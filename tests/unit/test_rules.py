@@ -35,6 +35,9 @@ def spelt(text, use=Use.ALLOW):
         ("http://1.2.3.4/", ["1.2.3.4:80"]),
         ("TCP://db.test:5432", ["tcp://db.test:5432"]),
         ("tls://*", ["tls://*"]),
+        ("tls://1.2.3.4", ["1.2.3.4:443"]),
+        ("query/, trace.", ["query.", "trace."]),
+        ("a.test:80, 443", ["a.test:80,443"]),
         ("a.test:*", ["a.test:1-65535"]),
         ("@Two", ["a.test", "b.test:443"]),
     ],
@@ -94,7 +97,7 @@ def test_denying_everything_is_refused_as_it_would_undo_every_allow():
 
 
 pieces = st.sampled_from(
-    [*"*.:/,@-% é\\", "a", "test", "GET ", "tls://", "tcp://", "1.2.3.4", "80"]
+    [*"*.:/,@-% é\\", "a", "test", "GET ", "get", "tls://", "tcp://", "1.2.3.4", "80"]
 )
 
 

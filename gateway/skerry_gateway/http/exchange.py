@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from skerry_common import paths
 from skerry_common.rules import Rule
@@ -11,6 +11,7 @@ from skerry_gateway.dialer import Dialer
 from skerry_gateway.http import scrubbing, vetting
 from skerry_gateway.http.messages import (
     Headers,
+    Link,
     Request,
     Respond,
     Response,
@@ -38,6 +39,8 @@ _NOT_FOR_THE_GUEST = frozenset(
         b"alt-svc",
     )
 )
+# A stream is checked for each value that its secrets have had, and ended when that is too many.
+_MAX_NEEDLES = 1024
 _UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
 
@@ -48,9 +51,10 @@ class _Plan:
     vetted: Vetted
     attempt: Attempt
     destination: Destination
-    # Every secret for this host is redacted, and `used` are the ones that this request gets.
-    bound: list[Secret]
-    used: list[tuple[Secret, Rule]]
+    used: list[tuple[Secret, Rule]] = field(default_factory=list)
+    # Of every secret for this host, whether this request gets it or not.
+    needles: set[bytes] = field(default_factory=set)
+    link: Link | None = None
     is_recorded: bool = False
 
 
@@ -79,15 +83,12 @@ class Exchanges:
 
     async def serve(self, request: Request, respond: Respond) -> None:
         sandbox, plan, host = self._sandbox, None, self._host
-        sandbox.requests += 1
         try:
             vetted = vetting.vet(request, self._opening)
             host = vetted.host
-            if sandbox.requests > limits.MAX_REQUESTS:
-                raise Refusal(503, "the sandbox has too many requests under way", retry_seconds=1)
-            await sandbox.wallet.settled.wait()
+            await sandbox.wallet.until_settled()
             plan = self._judge(vetted, self._attempt(request, host))
-            with sandbox.only_while(lambda: self._still_holds(plan)):
+            with sandbox.only_while(lambda: self._bring_up_to_date(plan)):
                 await self._forward(plan, request, respond)
         except Refusal as refusal:
             host = refusal.host if isinstance(refusal, MisdirectedError) else host
@@ -96,10 +97,16 @@ class Exchanges:
             elif not plan.is_recorded:
                 await sandbox.record_allow(plan.attempt, plan.destination.rule, refusal.detail)
             await respond(page(host, refusal))
-        finally:
-            sandbox.requests -= 1
 
-    async def refuse_malformed(self, detail: str) -> Response:
+    def admit_stream(self) -> bool:
+        has_room = self._sandbox.streams < limits.MAX_STREAMS
+        self._sandbox.streams += has_room
+        return has_room
+
+    def dismiss_stream(self) -> None:
+        self._sandbox.streams -= 1
+
+    async def refuse_unread(self, detail: str) -> Response:
         refusal = Refusal(400, detail)
         attempt = Attempt(self._protocol, self._host, self._opening.port)
         await self._sandbox.record_deny(attempt, refusal)
@@ -116,30 +123,42 @@ class Exchanges:
     def _judge(self, vetted: Vetted, attempt: Attempt) -> _Plan:
         name, port, action = vetted.name, self._opening.port, vetted.action
         destination = self._sandbox.policy.judge_request(self._opening, name, action)
-        if not (self._uses_tls and name and self._sandbox.wallet.names):
-            return _Plan(vetted, attempt, destination, [], [])
-        bound = self._sandbox.wallet.bound_to(name, port)
-        used = secrets.choose(bound, name, port, action, vetted.headers)
-        return _Plan(vetted, attempt, destination, bound, used)
+        plan = _Plan(vetted, attempt, destination)
+        if name and self._sandbox.wallet.names:
+            bound = self._sandbox.wallet.leased_for(name)
+            plan.needles.update(*(secret.needles for secret in bound))
+            if self._uses_tls:
+                plan.used = secrets.choose(bound, name, port, action, vetted.headers)
+        return plan
 
-    def _still_holds(self, plan: _Plan) -> bool:
+    def _bring_up_to_date(self, plan: _Plan) -> bool:
+        """After a change of policy or secrets. Returns False if the request cannot go on."""
         name, port, action = plan.vetted.name, self._opening.port, plan.vetted.action
+        policy, wallet = self._sandbox.policy, self._sandbox.wallet
         try:
-            now = self._sandbox.policy.judge_request(self._opening, name, action)
+            now = policy.judge_request(self._opening, name, action)
         except Refusal:
             return False
         # One that went to an address of the guest's choosing cannot go on under a rule for a name.
-        is_pinned = plan.destination.address and not now.address
-        if is_pinned and not self._sandbox.policy.by_address(self._opening):
+        if plan.destination.address and not now.address and not policy.by_address(self._opening):
             return False
-        wallet = self._sandbox.wallet
+        is_stricter = now.is_public_only and not plan.destination.is_public_only
+        if is_stricter and not (plan.link and self._upstreams.suits(plan.link, now)):
+            return False
+        if bound := wallet.for_host(name):
+            # Redaction cannot begin in the middle of a response, which may be compressed.
+            if not plan.needles or not wallet.is_live or len(plan.needles) > _MAX_NEEDLES:
+                return False
+            plan.needles.update(*(secret.needles for secret in bound))
         return all(wallet.still_grants(secret, name, port, action) for secret, _ in plan.used)
 
     async def _forward(self, plan: _Plan, request: Request, respond: Respond) -> None:
         outgoing = self._rewrite(plan, request)
         can_repeat = isinstance(request.body, bytes) and request.method in _SAFE_TO_REPEAT
         for is_last_try in (not can_repeat, True):
-            link = await self._upstreams.acquire(plan.destination, fresh=plan.is_recorded)
+            link = plan.link = await self._upstreams.acquire(
+                plan.destination, fresh=plan.is_recorded
+            )
             has_answer = False
             try:
                 if not plan.is_recorded:
@@ -175,7 +194,7 @@ class Exchanges:
             or self._sandbox.policy.reads_paths(vetted.name, self._opening.port)
         ):
             path = paths.normalise(vetted.action.path).encode()
-        if plan.bound:
+        if plan.needles:
             replaced = [vetting.fold(secret.header) for secret, _ in plan.used]
             headers = [each for each in headers if vetting.fold(each[0]) not in replaced]
             headers = scrubbing.ask_for_readable(headers)
@@ -188,9 +207,8 @@ class Exchanges:
 
     def _clean(self, plan: _Plan, response: Response) -> Response:
         response.headers = _end_to_end(response.headers)
-        if plan.bound:
-            needles = frozenset().union(*(secret.needles for secret in plan.bound))
-            response = scrubbing.scrub(response, needles)
+        if plan.needles:
+            response = scrubbing.scrub(response, plan.needles)
         if response.upstream:
             response.headers += _UPGRADE
         return response

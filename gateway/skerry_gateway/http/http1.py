@@ -115,7 +115,7 @@ class _Server(_Peer):
             try:
                 request = await self._receive()
             except (h11.RemoteProtocolError, TimeoutError) as error:
-                await self._respond(await self._handler.refuse_malformed(_explain(error)))
+                await self._respond(await self._handler.refuse_unread(_explain(error)))
                 break
             if request is None:
                 return

@@ -267,17 +267,28 @@ class _Server(_Peer):
     def __init__(self, stream: Stream, handler: Handler) -> None:
         super().__init__(stream, is_client=False, window_bytes=_GUEST_WINDOW_BYTES)
         self._handler = handler
+        self._recording: asyncio.Task[None] | None = None
 
     async def _on_malformed(self) -> None:
-        await self._handler.refuse_malformed("it is not valid HTTP/2")
+        await self._handler.refuse_unread("it is not valid HTTP/2")
 
     def _on_request(self, channel: _Channel) -> None:
+        if not self._handler.admit_stream():
+            self._forget(channel, ErrorCodes.REFUSED_STREAM)
+            if self._recording is None or self._recording.done():
+                self._recording = self._share.spawn(self._record_excess())
+            return
+
         def finished(_: object) -> None:
+            self._handler.dismiss_stream()
             code = ErrorCodes.NO_ERROR if channel.has_replied else ErrorCodes.INTERNAL_ERROR
             self._forget(channel, code)
 
         channel.task = self._share.spawn(self._serve(channel))
         channel.task.add_done_callback(finished)
+
+    async def _record_excess(self) -> None:
+        await self._handler.refuse_unread("the sandbox has too many requests under way")
 
     async def _serve(self, channel: _Channel) -> None:
         # A guest that reads nothing gets no more answers queued for it.

@@ -45,7 +45,12 @@ class Handler(Protocol):
 
     async def serve(self, request: Request, respond: Respond) -> None: ...
 
-    async def refuse_malformed(self, detail: str) -> Response: ...
+    async def refuse_unread(self, detail: str) -> Response:
+        """For what could not be taken as a request at all."""
+
+    def admit_stream(self) -> bool: ...
+
+    def dismiss_stream(self) -> None: ...
 
 
 class Link(Protocol):

@@ -7,6 +7,7 @@ from skerry_gateway.dialer import Dialer, Line
 from skerry_gateway.http import http1, http2
 from skerry_gateway.http.messages import Link
 from skerry_gateway.policy import Destination, Opening, Speech
+from skerry_gateway.refusal import Refusal
 from skerry_gateway.sandbox import Sandbox
 
 _MAX_IDLE = 8
@@ -30,6 +31,10 @@ class Upstreams:
             and not line.is_denied(sandbox)
             for line in self._lines.values()
         )
+
+    def suits(self, link: Link, to: Destination) -> bool:
+        line = self._lines.get(link)
+        return line is None or line.suits(to, self._dialer)
 
     async def acquire(self, to: Destination, *, fresh: bool = False) -> Link:
         link = None if fresh else self._find(to)
@@ -79,4 +84,8 @@ class Upstreams:
         scheme = b"https" if self._uses_tls else b"http"
         link = http2.Link(line.stream, scheme) if self._offers_http2 else http1.Link(line)
         self._lines[link] = line
+        # Until now, a change of policy had no way to find it.
+        if line.is_denied(self._sandbox):
+            self._drop(link)
+            raise Refusal(403, "its address was denied while it was being dialled")
         return link

@@ -10,7 +10,7 @@ import typer
 from skerry import Client, Rate, SecretInfo, config, limits
 from skerry.cli import options
 from skerry.cli.output import print_json, print_table
-from skerry.errors import InvalidArgumentError, NotFoundError
+from skerry.errors import InvalidArgumentError
 
 app = typer.Typer(no_args_is_help=True, help="Credentials that sandboxes use and cannot read.")
 
@@ -97,18 +97,13 @@ def rm(name: Name, scope: Scope = None, sandbox: Owner = None) -> None:
 @app.command()
 def attach(sandbox: options.SandboxName, names: Names) -> None:
     """Give a running sandbox more secrets."""
-    found = Client().get(sandbox)
-    found.set_secrets([*found.info.secrets, *names])
+    Client().get(sandbox).attach_secrets(names)
 
 
 @app.command()
 def detach(sandbox: options.SandboxName, names: Names) -> None:
     """Take secrets from a running sandbox."""
-    found = Client().get(sandbox)
-    leaving = {name.strip().lower() for listed in names for name in listed.split(",")}
-    if absent := sorted(leaving.difference(found.info.secrets)):
-        raise NotFoundError(f"sandbox {sandbox} has not attached {absent[0]}; see `skerry get`")
-    found.set_secrets([name for name in found.info.secrets if name not in leaving])
+    Client().get(sandbox).detach_secrets(names)
 
 
 def _read_value(name: str) -> str:

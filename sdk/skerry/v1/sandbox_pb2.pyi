@@ -117,6 +117,7 @@ class Sandbox(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
+    ETAG_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Output only. Starts with `sbx-`, and is also the guest's hostname."""
     name: _builtins.str
@@ -137,6 +138,8 @@ class Sandbox(_message.Message):
     """Output only. The name of the node that holds it."""
     vmm: _builtins.str
     """Output only. `firecracker`, or `qemu`, which is emulated and is not a security boundary."""
+    etag: _builtins.str
+    """Changes with each update. An update that gives it fails with ABORTED if it is out of date."""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Environment variables for every command. The guest can read them, so they are not for secrets."""
@@ -175,10 +178,11 @@ class Sandbox(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         policy: Global___Policy | None = ...,
         secrets: _abc.Iterable[_builtins.str] | None = ...,
+        etag: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "disk_mib", b"disk_mib", "env", b"env", "failure", b"failure", "id", b"id", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "policy", b"policy", "secrets", b"secrets", "state", b"state", "template", b"template", "vcpus", b"vcpus", "vmm", b"vmm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "disk_mib", b"disk_mib", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "policy", b"policy", "secrets", b"secrets", "state", b"state", "template", b"template", "vcpus", b"vcpus", "vmm", b"vmm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -66,6 +66,7 @@ class Intents:
         sandbox: Sandbox,
         policy: tuple[list[str], list[str]] | None,
         names: list[str] | None,
+        etag: str,
         request_id: str,
     ) -> Sandbox:
         id, (allow, deny) = sandbox.id, policy or (None, None)
@@ -74,10 +75,17 @@ class Intents:
                 f"sandbox {id} is {sandbox.state}, and only a running one can be changed",
                 "SANDBOX_NOT_RUNNING",
             )
-        await self._check_secrets(caller, id, names or [])
+        # One that was deleted since it was attached must not stand in the way of a change.
+        added = [name for name in names or () if name not in sandbox.spec.secrets]
+        await self._check_secrets(caller, id, added)
         async with self._database.transaction() as transaction:
             if await receipts.claim(transaction, "update", id, request_id=request_id):
-                await sandboxes.mark_egress_changed(transaction, id, allow, deny, names)
+                version = await sandboxes.mark_egress_changed(transaction, id, allow, deny, names)
+                if etag not in ("", str(version - 1)):
+                    raise errors.AbortedError(
+                        f"sandbox {id} has changed since that etag; get it and try again",
+                        "ETAG_MISMATCH",
+                    )
                 changes = {"allow": allow, "deny": deny, "secrets": names}
                 detail = "; ".join(
                     f"{field} {' '.join(values) or 'none'}"

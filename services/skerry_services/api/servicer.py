@@ -78,6 +78,7 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         check_request_id(request.request_id)
         asked = request.sandbox
         fields = set(request.update_mask.paths) or {field.name for field, _ in asked.ListFields()}
+        fields.discard("etag")
         if fixed := sorted(fields - {"id", "policy", "secrets"}):
             raise InvalidArgumentError(
                 f"{quoted(fixed[0])} cannot be changed; only policy and secrets can"
@@ -88,7 +89,9 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         names = requests.to_secret_names(asked.secrets) if "secrets" in fields else None
         sandbox = await self._find(asked.id)
         return to_message(
-            await self._intents.update(caller(), sandbox, policy, names, request.request_id)
+            await self._intents.update(
+                caller(), sandbox, policy, names, asked.etag, request.request_id
+            )
         )
 
     async def DeleteSandbox(self, request: pb.DeleteSandboxRequest, context: Context) -> Empty:
@@ -148,6 +151,7 @@ def to_message(sandbox: sandboxes.Sandbox) -> pb.Sandbox:
     message = pb.Sandbox(
         policy=pb.Policy(allow=chosen.pop("allow"), deny=chosen.pop("deny")),
         id=sandbox.id,
+        etag=str(sandbox.egress_version),
         state=pb.Sandbox.State.Value(f"STATE_{sandbox.state.name}"),
         failure=sandbox.failure or "",
         node=sandbox.node or "",
