@@ -118,7 +118,9 @@ class Policy:
             return direct
         if opening.speech == Speech.HTTP:
             denies_names = any(rule.pattern and rule.covers_port(port) for rule in self._deny)
-            return None if denies_names or has_secret else direct
+            # A tcp:// rule has opted out of redaction, and a rule for an address has not.
+            needs_redaction = has_secret and direct is not None and direct.address is not None
+            return None if denies_names or needs_redaction else direct
         if _covering(self._deny, name, port):
             return None
         rules = _covering(self._allow, name, port) if name else []

@@ -80,6 +80,13 @@ def test_when_tls_is_left_unread(allow, deny, has_secret, expected):
     assert (to and ("by address" if to.address else "by name")) == expected
 
 
+@pytest.mark.parametrize(("allow", "is_unread"), [("tcp://a.test:80", True), ("*", False)])
+def test_plain_http_is_read_for_a_secrets_sake_unless_a_rule_opts_out(allow, is_unread):
+    connection = opening(Speech.HTTP, port=80, known_as=("a.test",))
+    assert policy(allow).tunnel(connection, has_secret=False)
+    assert bool(policy(allow).tunnel(connection, has_secret=True)) == is_unread
+
+
 def test_an_address_rule_allows_no_lookup_and_a_narrow_deny_stops_none():
     with pytest.raises(Refusal):
         policy("11.0.0.0/24").judge_lookup("a.test")
