@@ -167,10 +167,11 @@ class Gateway:
     settings: Settings
 
     def resident_kib(self) -> int:
+        """Its own memory. The kernel takes back the pages of its code whenever it likes."""
         running = status.read(self.settings.home)
         assert running is not None
         (pid,) = (service.pid for service in running.services if service.name == "gateway")
-        return int(Path(f"/proc/{pid}/status").read_text().partition("VmRSS:")[2].split()[0])
+        return int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0])
 
     @contextmanager
     def sandbox(self) -> Iterator[Namespace]:
@@ -218,7 +219,7 @@ def rotation_delay(client: Namespace) -> None:
     with client.entered():
         connection.connect()
     for length in range(41, 41 + ROTATIONS):
-        Client().secrets.set("bench", "x" * length)
+        Client().secrets.set("bench", os.urandom(length).hex()[:length])
         started, echo = time.perf_counter(), b""
         while echo.count(b"*") != length:
             connection.request("GET", "/echo")

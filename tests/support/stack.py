@@ -121,7 +121,7 @@ class Stack:
 
     def resident_kib(self, name):
         status = Path(f"/proc/{self.service(name)['pid']}/status").read_text()
-        return int(status.partition("VmRSS:")[2].split()[0])
+        return int(status.partition("RssAnon:")[2].split()[0])
 
     def sockets(self, name):
         found = set()
