@@ -98,8 +98,9 @@ def test_env_is_all_that_a_client_needs(stack, sandbox):
 def test_status_names_every_service_and_the_vmm(stack):
     status = stack.json("status")
     pids = {service["name"]: service["pid"] for service in status["services"]}
-    expected = {"postgres", "api", "controller", "vm", "network", "volume", "template", "dataplane"}
-    assert (status["ok"], set(pids), len(set(pids.values()))) == (True, expected, 8)
+    control = {"postgres", "api", "controller", "credential"}
+    node = {"vm", "network", "volume", "template", "dataplane", "gateway"}
+    assert (status["ok"], set(pids), len(set(pids.values()))) == (True, control | node, 10)
     assert "qemu (emulated" in stack.ok("status")
 
 
