@@ -36,7 +36,7 @@ def own_stack() -> Iterator[Settings]:
             skerry("up", "--detach")
             yield Settings()
         finally:
-            skerry("down")
+            skerry("down", "--force")
 
 
 def hardware() -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
 from skerry import errors
+from skerry.internal.v1.common_pb2 import ChangeMarks
 from skerry.v1 import process_pb2
 from skerry_common import ids
 from skerry_dataplane.machine import Machine
@@ -33,16 +34,23 @@ _ERRORS: dict[str, type[errors.SkerryError]] = {
 }
 
 
-async def wake(machine: Machine, env: Mapping[str, str], grow_to_bytes: int = 0) -> None:
+async def wake(
+    machine: Machine,
+    env: Mapping[str, str] | None,
+    grow_to_bytes: int = 0,
+    *,
+    has_moved: bool = False,
+) -> None:
     """Gives the guest its hostname, entropy, environment, disk size and clock.
 
     It is repeated until answered, since the first connection after a restore is often cut. The
-    caller sets the deadline.
+    caller sets the deadline. A guest that `has_moved` had connections in another namespace.
     """
     header = {
         "call": "wake",
         "hostname": machine.id,
-        "env": dict(env),
+        "env": None if env is None else dict(env),
+        "has_moved": has_moved,
         "grow_to_bytes": grow_to_bytes,
     }
 
@@ -66,6 +74,20 @@ async def trust(machine: Machine, authority: str) -> None:
 
 async def set_env(machine: Machine, env: Mapping[str, str]) -> None:
     await _tell(machine, Frame({"call": "env", "env": dict(env)}))
+
+
+async def flush(machine: Machine) -> ChangeMarks:
+    """The caller sets the deadline."""
+    with _explaining(machine):
+        async with _open(machine, Frame({"call": "flush"})) as (_, reply):
+            return ChangeMarks(cpu=_number(reply, "cpu"), disk=_number(reply, "disk"))
+
+
+async def idle_seconds(machine: Machine) -> int:
+    """Since the guest last had any process."""
+    with _explaining(machine):
+        async with _open(machine, Frame({"call": "idle"})) as (_, reply):
+            return _number(reply, "seconds")
 
 
 async def settle(machine: Machine) -> None:
@@ -187,6 +209,7 @@ async def _open(
 
         async def connect() -> Connection:
             await resources.aclose()
+            await machine.thawed.wait()
             return await resources.enter_async_context(machine.connect())
 
         async def ask() -> tuple[Connection, Frame]:
@@ -195,7 +218,18 @@ async def _open(
                 await connection.send(request.header, request.payload)
                 return connection, await _receive(connection)
 
-        yield await _retrying(_ANSWER_SECONDS if repeatable else 0)(ask)
+        # The time for which the guest was frozen is not held against it.
+        while await machine.thawed.wait():
+            freezes = machine.freezes
+            try:
+                answer: tuple[Connection, Frame] = await _retrying(
+                    _ANSWER_SECONDS if repeatable else 0
+                )(ask)
+                break
+            except OSError:
+                if not repeatable or machine.freezes == freezes:
+                    raise
+        yield answer
 
 
 async def _receive(connection: Connection) -> Frame:

@@ -7,12 +7,16 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from skerry_common import files
+from skerry_common import files, layout, linux
 from skerry_guest import wiring
 
 KERNEL, INITRD, TOOLS = GUEST_FILES = ("kernel", "initrd", "tools")
-DISK = "disk"
-MEMORY = "memory"
+# Where the machine's subvolume is mounted, since no hard link can lead into one.
+_LIVE = "live"
+DISK = f"{_LIVE}/{layout.DISK}"
+MEMORY = f"{_LIVE}/{layout.MEMORY}"
+# The memory of the snapshot that it was restored from, for a VMM that maps that privately.
+RESTORED_MEMORY = "restored-memory"
 STATE = "state"
 _PLACEHOLDER_BYTES = 1 << 20
 
@@ -33,7 +37,7 @@ class Jail:
     def root(self) -> Path:
         return self.folder / "root"
 
-    def furnish(self, guest: Path, disk: Path) -> None:
+    def furnish(self, guest: Path, live: Path) -> None:
         """`guest` is the folder of a guest image or of a snapshot."""
         self.folder.mkdir(mode=0o700, parents=True)
         files.make_folder(self.root, 0o700, self.uid, self.uid)
@@ -41,8 +45,11 @@ class Jail:
             # The second link stays out of the VMM's reach, for the next snapshot to keep.
             (self.folder / name).hardlink_to(guest / name)
             self.share(guest / name, name)
-        self.share(disk, DISK)
-        self.hand_over(DISK)
+        (self.root / _LIVE).mkdir()
+        linux.mount(live, self.root / _LIVE, flags=linux.MS_BIND)
+        for name in (DISK, MEMORY):
+            self.hand_over(name)
+            (self.root / name).chmod(0o600)
         for name in wiring.VOLUME_DRIVES:
             self.create(name, _PLACEHOLDER_BYTES)
 
@@ -50,9 +57,10 @@ class Jail:
         """A hard link shares the page cache with every other jail. A reflink would not."""
         (self.root / name).hardlink_to(source)
 
-    def clone(self, source: Path, name: str) -> None:
-        files.reflink(source, self.root / name)
-        self.hand_over(name)
+    def share_memory(self, source: Path) -> None:
+        """So does a mount."""
+        (self.root / RESTORED_MEMORY).touch()
+        linux.mount(source, self.root / RESTORED_MEMORY, flags=linux.MS_BIND)
 
     def create(self, name: str, size_bytes: int) -> None:
         descriptor = os.open(self.root / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -64,6 +72,13 @@ class Jail:
 
     def hand_over(self, name: str) -> None:
         os.chown(self.root / name, self.uid, self.uid, follow_symlinks=False)
+
+
+def remove(folder: Path) -> None:
+    """The VMM must have ended. What is mounted in its jail is left whole."""
+    for name in (_LIVE, RESTORED_MEMORY):
+        linux.unmount(folder / "root" / name)
+    files.remove_tree(folder)
 
 
 async def connect_unix(path: Path) -> socket.socket:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from skerry.errors import FailedPreconditionError
 from skerry_common import linux
+from skerry_dataplane.activity import Activity
 from skerry_dataplane.cgroup import Cgroup
 from skerry_dataplane.console import Console
 from skerry_dataplane.jail import Jail
@@ -35,6 +36,11 @@ class Machine:
         self.console = Console(jail.folder / "console", partial(self._end, _SHUT_DOWN))
         # Resolves to why the VMM ended.
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.activity = Activity(jail)
+        # Clear while the guest is frozen or paused, when its silence means nothing.
+        self.thawed = asyncio.Event()
+        self.thawed.set()
+        self.freezes = 0
         self._pidfd: int | None = None
         self._child: subprocess.Popen[bytes] | None = None
         self._killed_because = ""
@@ -55,9 +61,18 @@ class Machine:
         self._pidfd = os.pidfd_open(pid)
         asyncio.get_running_loop().add_reader(self._pidfd, self._on_exit, self._pidfd)
 
-    async def kill(self) -> None:
+    async def freeze(self) -> None:
+        self.thawed.clear()
+        self.freezes += 1
+        await self.driver.pause(self.jail)
+
+    async def thaw(self) -> None:
+        await self.driver.resume(self.jail)
+        self.thawed.set()
+
+    async def kill(self, cause: str = "") -> None:
         if self._pidfd is not None:
-            self._end("it was deleted")
+            self._end(cause or "it was deleted")
             await asyncio.shield(self.ended)
         self.console.close()
 
@@ -146,6 +161,7 @@ class Machine:
         os.close(pidfd)
         self._pidfd = None
         self.ended.set_result(self._cause(self._child.wait() if self._child else None))
+        self.thawed.set()
         self.cut_connections()
         for callback in list(self._on_end):
             callback()

@@ -10,17 +10,17 @@ from pathlib import Path
 
 from skerry.errors import AbortedError, FailedPreconditionError, NotFoundError
 from skerry_common import files, ids, telemetry
+from skerry_common.calling import NOT_AWAKE
 from skerry_common.installation import FIRST_MACHINE_UID, UID_BLOCK
-from skerry_common.layout import Layout
+from skerry_common.layout import DISK, MEMORY, SNAPSHOT_PREFIX, Layout, file_in
 from skerry_common.tasks import KeyedLock
-from skerry_dataplane import agent, cgroup
+from skerry_dataplane import agent, cgroup, freezing
+from skerry_dataplane import jail as jails
 from skerry_dataplane.cgroup import Cgroup
-from skerry_dataplane.jail import DISK, GUEST_FILES, Jail
+from skerry_dataplane.jail import Jail
 from skerry_dataplane.machine import Machine
 from skerry_dataplane.vmm.driver import Driver, Shape
 
-_FORMAT = 1
-_SNAPSHOT_MANIFEST = "manifest.json"
 # Written once a machine is ready. A jail without it is a start that was cut short.
 _RECORD = "machine.json"
 
@@ -50,6 +50,7 @@ class Machines:
                 machine.watch(pids[0])
                 self._machines[machine.id] = machine
                 self._mark_ready(machine)
+        await asyncio.gather(*map(freezing.recover, self._machines.values()))
         jailed = {folder.name for folder in self._layout.jails.glob("*/*")}
         for id in (jailed | cgroup.machine_ids(self._layout.stack_name)) - self._ready:
             await self.delete(id)
@@ -61,17 +62,24 @@ class Machines:
         if id not in self._ready:
             raise FailedPreconditionError(
                 f"sandbox {id} is no longer running; `skerry get {id}` says why",
-                "SANDBOX_NOT_RUNNING",
+                NOT_AWAKE,
             )
         return self._machines[id]
 
-    async def boot(self, id: str, guest: str, shape: Shape, authority: str = "") -> None:
+    async def boot(
+        self,
+        id: str,
+        guest: str,
+        shape: Shape,
+        authority: str = "",
+        env: Mapping[str, str] | None = None,
+    ) -> None:
         async with self._launch(id, self._layout.image(guest), shape, None) as machine:
             with telemetry.span("boot"):
                 async with machine.operation("boot", seconds=300):
                     await self.driver.boot(machine.jail, shape)
                     size_bytes = self._layout.disk(id).stat().st_size
-                    await agent.wake(machine, {}, grow_to_bytes=size_bytes)
+                    await agent.wake(machine, env or {}, grow_to_bytes=size_bytes)
                     if authority:
                         await agent.trust(machine, authority)
                     await agent.settle(machine)
@@ -81,10 +89,14 @@ class Machines:
             with telemetry.span("wake"):
                 async with machine.operation("wake"):
                     size_bytes = self._layout.disk(id).stat().st_size
-                    grew = size_bytes > (self._layout.snapshot(snapshot_id) / DISK).stat().st_size
+                    grew = (
+                        size_bytes
+                        > file_in(self._layout.snapshot(snapshot_id), DISK).stat().st_size
+                    )
                     if grew:
                         await self.driver.announce_disk_size(machine.jail, size_bytes)
-                    await agent.wake(machine, env, grow_to_bytes=size_bytes if grew else 0)
+                    has_moved = ids.has_form(SNAPSHOT_PREFIX, snapshot_id)
+                    await agent.wake(machine, env, size_bytes if grew else 0, has_moved=has_moved)
 
     @asynccontextmanager
     async def restoring(self, id: str, snapshot_id: str) -> AsyncIterator[Machine]:
@@ -96,29 +108,21 @@ class Machines:
                     await self.driver.restore(machine.jail)
             yield machine
 
-    async def save(self, id: str) -> None:
-        """Leaves the machine paused, so that its disk can be cloned from the same instant."""
+    @asynccontextmanager
+    async def alone_with(self, id: str) -> AsyncIterator[Machine]:
         async with self._turn(id):
-            machine, folder = self.get(id), self._layout.saved(id)
-            files.remove_tree(folder)
-            folder.mkdir(mode=0o700)
-            async with machine.operation("save", seconds=300):
-                await self.driver.pause(machine.jail)
-                await self.driver.save(machine.jail, machine.shape, folder)
-            machine.cut_connections()
-            # A snapshot keeps the kernel and tools that it was made with.
-            for name in GUEST_FILES:
-                (folder / name).hardlink_to(machine.jail.folder / name)
-            manifest = {
-                "format": _FORMAT,
-                "vmm": self.driver.fingerprint,
-                "shape": asdict(machine.shape),
-            }
-            (folder / _SNAPSHOT_MANIFEST).write_text(json.dumps(manifest))
+            machine = self.get(id)
+            machine.check_alive()
+            yield machine
 
-    async def delete(self, id: str) -> None:
+    async def save(self, id: str) -> float:
+        """Returns the seconds for which the guest was frozen."""
+        async with self.alone_with(id) as machine:
+            return await freezing.save(machine, self._layout.live(id), self._layout.saved(id))
+
+    async def delete(self, id: str, cause: str = "") -> None:
         async with self._turn(id):
-            await self._remove(id)
+            await self._remove(id, cause)
 
     @asynccontextmanager
     async def _launch(
@@ -133,7 +137,9 @@ class Machines:
                 )
             try:
                 with telemetry.span("vmm_start"):
-                    jail.furnish(guest, disk)
+                    if snapshot is None:
+                        _blank_memory(self._layout.live(id), shape)
+                    jail.furnish(guest, self._layout.live(id))
                     machine = self._machines[id] = Machine(
                         self.driver, jail, self._cgroup(id), shape
                     )
@@ -158,21 +164,21 @@ class Machines:
         self._ready.add(machine.id)
         machine.ended.add_done_callback(announce)
 
-    async def _remove(self, id: str) -> None:
+    async def _remove(self, id: str, cause: str = "") -> None:
         self._ready.discard(id)
         if machine := self._machines.get(id):
-            await machine.kill()
+            await machine.kill(cause)
             del self._machines[id]
         await asyncio.to_thread(self._cgroup(id).destroy)
         for folder in list(self._layout.jails.glob(f"*/{ids.checked(id)}")):
-            await asyncio.to_thread(files.remove_tree, folder)
+            await asyncio.to_thread(jails.remove, folder)
 
     def _read_shape(self, snapshot: Path) -> Shape:
         try:
-            manifest = json.loads((snapshot / _SNAPSHOT_MANIFEST).read_bytes())
+            manifest = json.loads((snapshot / freezing.MANIFEST).read_bytes())
         except FileNotFoundError:
             raise NotFoundError(f"snapshot {snapshot.name} is not in the node's pool") from None
-        if (manifest["format"], manifest["vmm"]) != (_FORMAT, self.driver.fingerprint):
+        if (manifest["format"], manifest["vmm"]) != (freezing.FORMAT, self.driver.fingerprint):
             raise FailedPreconditionError(
                 f"snapshot {snapshot.name} was made by {manifest['vmm']}, "
                 f"and cannot load on {self.driver.fingerprint}",
@@ -192,7 +198,15 @@ class Machines:
         return Cgroup(self._layout.stack_name, id)
 
 
+def _blank_memory(live: Path, shape: Shape) -> None:
+    (live / MEMORY).unlink(missing_ok=True)
+    with (live / MEMORY).open("xb") as memory:
+        memory.truncate(shape.memory_mib << 20)
+
+
 def remove_all(layout: Layout) -> None:
     """Ends every VM of a stack whose data plane is not running."""
     cgroup.remove_all(layout.stack_name)
+    for folder in list(layout.jails.glob("*/*")):
+        jails.remove(folder)
     files.remove_tree(layout.jails)

@@ -1,7 +1,8 @@
 """The public ProcessService. The API relays it here, with the sandbox's name resolved to its id."""
 
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 
 from google.protobuf.empty_pb2 import Empty
 
@@ -12,6 +13,7 @@ from skerry.v1 import process_pb2_grpc
 from skerry_common import ids, validation
 from skerry_common.interceptor import Context, ends_with_caller
 from skerry_dataplane import agent
+from skerry_dataplane.machine import Machine
 from skerry_dataplane.machines import Machines
 from skerry_guest.protocol import Header
 
@@ -30,14 +32,16 @@ class ProcessServicer(process_pb2_grpc.ProcessServiceServicer):
         command = to_command(request)
         process = ids.derived("prc", request.request_id) if request.request_id else ids.new("prc")
         machine = self._machines.get(request.sandbox)
-        return agent.run(machine, process, command, request.stdin, request.keep_stdin_open)
+        events = agent.run(machine, process, command, request.stdin, request.keep_stdin_open)
+        return _as_activity(machine, events)
 
     def AttachProcess(
         self, request: pb.AttachProcessRequest, context: Context
     ) -> AsyncIterator[pb.ProcessEvent]:
         validation.check_range("offset", request.offset, 0, _MAX_OFFSET)
         machine = self._machines.get(request.sandbox)
-        return agent.attach(machine, ids.checked(request.process), request.offset)
+        events = agent.attach(machine, ids.checked(request.process), request.offset)
+        return _as_activity(machine, events)
 
     @ends_with_caller
     async def WriteProcessStdin(
@@ -45,19 +49,26 @@ class ProcessServicer(process_pb2_grpc.ProcessServiceServicer):
     ) -> pb.WriteProcessStdinResponse:
         validation.check_size("data", len(request.data), limits.MAX_STDIN_CHUNK_BYTES)
         validation.check_range("offset", request.offset, 0, _MAX_OFFSET)
-        return await agent.write_stdin(
-            self._machines.get(request.sandbox),
-            ids.checked(request.process),
-            request.data,
-            request.offset if request.HasField("offset") else None,
-            request.close,
-        )
+        machine, process = self._machines.get(request.sandbox), ids.checked(request.process)
+        offset = request.offset if request.HasField("offset") else None
+        with machine.activity.in_use():
+            return await agent.write_stdin(machine, process, request.data, offset, request.close)
 
     async def SignalProcess(self, request: pb.SignalProcessRequest, context: Context) -> Empty:
         validation.check_range("signal", request.signal, 1, signal.SIGRTMAX)
         machine = self._machines.get(request.sandbox)
-        await agent.send_signal(machine, ids.checked(request.process), request.signal)
+        with machine.activity.in_use():
+            await agent.send_signal(machine, ids.checked(request.process), request.signal)
         return Empty()
+
+
+async def _as_activity(
+    machine: Machine, events: AsyncGenerator[pb.ProcessEvent, None]
+) -> AsyncIterator[pb.ProcessEvent]:
+    with machine.activity.in_use():
+        async with aclosing(events):
+            async for event in events:
+                yield event
 
 
 def to_command(request: pb.RunProcessRequest) -> Header:

@@ -7,8 +7,9 @@ from google.protobuf.empty_pb2 import Empty
 
 from skerry.internal.v1 import dataplane_pb2 as pb
 from skerry.internal.v1 import dataplane_pb2_grpc
+from skerry.internal.v1.common_pb2 import Activity, ChangeMarks
 from skerry_common.interceptor import Context, ends_with_caller
-from skerry_dataplane import agent
+from skerry_dataplane import agent, freezing
 from skerry_dataplane.machines import Machines
 from skerry_dataplane.vmm.driver import Shape
 
@@ -19,11 +20,15 @@ class DataplaneServicer(dataplane_pb2_grpc.DataplaneServiceServicer):
 
     async def GetVmm(self, request: pb.GetVmmRequest, context: Context) -> pb.Vmm:
         driver = self._machines.driver
-        return pb.Vmm(name=driver.name, fingerprint=driver.fingerprint)
+        return pb.Vmm(
+            name=driver.name, fingerprint=driver.fingerprint, limits=driver.limits_in_snapshots
+        )
 
     async def BootMachine(self, request: pb.BootMachineRequest, context: Context) -> Empty:
         shape = Shape(request.shape.vcpus, request.shape.memory_mib)
-        await self._machines.boot(request.machine_id, request.guest, shape, request.authority)
+        await self._machines.boot(
+            request.machine_id, request.guest, shape, request.authority, request.env
+        )
         return Empty()
 
     async def RestoreMachine(self, request: pb.RestoreMachineRequest, context: Context) -> Empty:
@@ -32,15 +37,34 @@ class DataplaneServicer(dataplane_pb2_grpc.DataplaneServiceServicer):
 
     @ends_with_caller
     async def SetMachineEnv(self, request: pb.SetMachineEnvRequest, context: Context) -> Empty:
-        await agent.set_env(self._machines.get(request.machine_id), request.env)
+        machine = self._machines.get(request.machine_id)
+        # A paused one is told again when it runs.
+        if not machine.activity.is_paused:
+            await agent.set_env(machine, request.env)
         return Empty()
 
-    async def SaveMachine(self, request: pb.SaveMachineRequest, context: Context) -> Empty:
-        await self._machines.save(request.machine_id)
+    async def PauseMachine(self, request: pb.PauseMachineRequest, context: Context) -> Activity:
+        only_if = request.only_if if request.HasField("only_if") else None
+        async with self._machines.alone_with(request.machine_id) as machine:
+            is_paused = await freezing.pause(machine, only_if)
+            return Activity(idle_seconds=machine.activity.idle_seconds, is_paused=is_paused)
+
+    async def UnpauseMachine(self, request: pb.UnpauseMachineRequest, context: Context) -> Empty:
+        async with self._machines.alone_with(request.machine_id) as machine:
+            await freezing.unpause(machine)
         return Empty()
+
+    async def FlushMachine(self, request: pb.FlushMachineRequest, context: Context) -> ChangeMarks:
+        async with self._machines.alone_with(request.machine_id) as machine:
+            return await freezing.flush(machine)
+
+    async def SaveMachine(
+        self, request: pb.SaveMachineRequest, context: Context
+    ) -> pb.SaveMachineResponse:
+        return pb.SaveMachineResponse(freeze_seconds=await self._machines.save(request.machine_id))
 
     async def DeleteMachine(self, request: pb.DeleteMachineRequest, context: Context) -> Empty:
-        await self._machines.delete(request.machine_id)
+        await self._machines.delete(request.machine_id, request.cause)
         return Empty()
 
     async def WatchMachines(

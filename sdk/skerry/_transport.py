@@ -19,6 +19,7 @@ from skerry import errors, limits
 from skerry.config import Connection, is_loopback
 from skerry.v1 import (
     audit_pb2_grpc,
+    checkpoint_pb2_grpc,
     node_pb2_grpc,
     process_pb2_grpc,
     sandbox_pb2_grpc,
@@ -43,8 +44,8 @@ def drive(work: Coroutine[Any, Any, T] | Awaitable[T]) -> T:
 
 
 def _is_passing(error: BaseException) -> bool:
-    """In both cases the call may have been carried out, and only repeating it will tell."""
-    return errors.is_unreachable(error) or getattr(error, "reason", "") == "DATABASE_DOWN"
+    """In each case the call may have been carried out, and only repeating it will tell."""
+    return getattr(error, "reason", "") in (errors.UNREACHABLE, "DATABASE_DOWN")
 
 
 class Transport(ABC):
@@ -157,6 +158,7 @@ class Transport(ABC):
             self._methods = {
                 **vars(sandbox_pb2_grpc.SandboxServiceStub(channel)),
                 **vars(process_pb2_grpc.ProcessServiceStub(channel)),
+                **vars(checkpoint_pb2_grpc.CheckpointServiceStub(channel)),
                 **vars(secret_pb2_grpc.SecretServiceStub(channel)),
                 **vars(audit_pb2_grpc.AuditServiceStub(channel)),
                 **vars(node_pb2_grpc.NodeServiceStub(channel)),

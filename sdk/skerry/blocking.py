@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from skerry._transport import BlockingTransport, drive
 from skerry.audit import AsyncAudit
+from skerry.checkpoints import AsyncCheckpoints
 from skerry.client import AsyncClient
 from skerry.process import AsyncProcess, Exit
 from skerry.sandbox import AsyncSandbox, SandboxInfo
@@ -68,6 +69,10 @@ class Process:
         return self._inner.exit
 
 
+def _sandboxes(found: builtins.list[AsyncSandbox]) -> builtins.list["Sandbox"]:
+    return [Sandbox(each) for each in found]
+
+
 class Sandbox:
     """As a context manager, it deletes itself at the end of the block."""
 
@@ -80,6 +85,15 @@ class Sandbox:
 
     run = _blocking(AsyncSandbox.run)
     start = _wrapped(AsyncSandbox.start, Process)
+    pause = _blocking(AsyncSandbox.pause)
+    suspend = _blocking(AsyncSandbox.suspend)
+    resume = _blocking(AsyncSandbox.resume)
+    reboot = _blocking(AsyncSandbox.reboot)
+    checkpoint = _blocking(AsyncSandbox.checkpoint)
+    rollback = _blocking(AsyncSandbox.rollback)
+    set_idle = _blocking(AsyncSandbox.set_idle)
+    set_schedule = _blocking(AsyncSandbox.set_schedule)
+    fork = _wrapped(AsyncSandbox.fork, _sandboxes)
     set_policy = _blocking(AsyncSandbox.set_policy)
     set_secrets = _blocking(AsyncSandbox.set_secrets)
     attach_secrets = _blocking(AsyncSandbox.attach_secrets)
@@ -115,8 +129,13 @@ class Audit:
     follow = _iterating(AsyncAudit.follow)
 
 
-def _sandboxes(found: builtins.list[AsyncSandbox]) -> builtins.list[Sandbox]:
-    return [Sandbox(each) for each in found]
+class Checkpoints:
+    def __init__(self, inner: AsyncCheckpoints) -> None:
+        self._inner = inner
+
+    get = _blocking(AsyncCheckpoints.get)
+    list = _blocking(AsyncCheckpoints.list)
+    delete = _blocking(AsyncCheckpoints.delete)
 
 
 class _NeverSuspendingClient(AsyncClient):
@@ -131,6 +150,7 @@ class Client:
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         self._inner = _NeverSuspendingClient(url, api_key)
+        self.checkpoints = Checkpoints(self._inner.checkpoints)
         self.secrets = Secrets(self._inner.secrets)
         self.audit = Audit(self._inner.audit)
 

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Self
 
-from skerry import config
+from skerry import config, timers
 from skerry._messages import as_list, build
 from skerry._transport import AsyncTransport, Transport
 from skerry.audit import AsyncAudit
+from skerry.checkpoints import AsyncCheckpoints, Checkpoint, reference
 from skerry.errors import SkerryError
 from skerry.sandbox import AsyncSandbox
 from skerry.secrets import AsyncSecrets
+from skerry.timers import Idle, Schedule
 from skerry.v1 import node_pb2, sandbox_pb2, trace_pb2
 
 
@@ -24,6 +26,7 @@ class AsyncClient:
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         self._transport = self._transport_type(config.find(url, api_key))
+        self.checkpoints = AsyncCheckpoints(self._transport)
         self.secrets = AsyncSecrets(self._transport)
         self.audit = AsyncAudit(self._transport)
 
@@ -32,6 +35,8 @@ class AsyncClient:
         *,
         name: str | None = None,
         template: str | None = None,
+        checkpoint: Checkpoint | str | None = None,
+        cold_boot: bool = False,
         vcpus: int | None = None,
         memory_mib: int | None = None,
         disk_mib: int | None = None,
@@ -40,6 +45,8 @@ class AsyncClient:
         allow: str | Iterable[str] | None = None,
         deny: str | Iterable[str] | None = None,
         secrets: str | Iterable[str] | None = None,
+        idle: Idle | None = None,
+        schedule: Schedule | None = None,
         request_id: str | None = None,
     ) -> AsyncSandbox:
         """Returns a sandbox that can run a command. As a context manager, it deletes itself.
@@ -59,10 +66,14 @@ class AsyncClient:
             labels=labels and dict(labels),
             policy=build(sandbox_pb2.Policy, allow=as_list(allow), deny=as_list(deny)),
             secrets=as_list(secrets),
+            checkpoint=reference(checkpoint),
+            idle=timers.to_fields(idle),
+            schedule=timers.to_fields(schedule),
         )
         request = build(
             sandbox_pb2.CreateSandboxRequest,
             sandbox=sandbox,
+            cold_boot=cold_boot,
             request_id=request_id or str(uuid.uuid4()),
         )
 

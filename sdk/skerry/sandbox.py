@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Self
+from typing import Any, Self
 
-from skerry import limits
+from skerry import limits, timers
 from skerry._messages import as_list, build, enum_name
 from skerry._transport import Transport
+from skerry.checkpoints import Checkpoint, reference
 from skerry.errors import InvalidArgumentError, NotFoundError, SkerryError, quoted
 from skerry.process import AsyncProcess, Result, Stdin
-from skerry.v1 import process_pb2, sandbox_pb2
+from skerry.timers import Idle, Schedule
+from skerry.v1 import checkpoint_pb2, process_pb2, sandbox_pb2
 
 _SIGKILL = 9
 
@@ -35,6 +37,10 @@ class SandboxInfo:
     allow: list[str]
     deny: list[str]
     secrets: list[str]
+    idle: Idle
+    schedule: Schedule
+    checkpoint: str
+    parent: str
     node: str
     vmm: str
     create_time: datetime
@@ -55,6 +61,10 @@ class SandboxInfo:
             allow=list(message.policy.allow),
             deny=list(message.policy.deny),
             secrets=list(message.secrets),
+            idle=timers.from_message(Idle, message.idle),
+            schedule=timers.from_message(Schedule, message.schedule),
+            checkpoint=message.checkpoint,
+            parent=message.parent,
             node=message.node,
             vmm=message.vmm,
             create_time=message.create_time.ToDatetime(UTC),
@@ -99,9 +109,11 @@ class AsyncSandbox:
             return await process.communicate(
                 None if is_short else data, on_stdout=on_stdout, on_stderr=on_stderr
             )
-        except BaseException:
-            with suppress(SkerryError):
-                await process.signal(_SIGKILL)
+        except BaseException as error:
+            # A signal would wake a sandbox that was just suspended, to kill what that had saved.
+            if getattr(error, "reason", "") != "SANDBOX_NOT_RUNNING":
+                with suppress(SkerryError):
+                    await process.signal(_SIGKILL)
             raise
 
     async def start(
@@ -121,6 +133,77 @@ class AsyncSandbox:
         request = self._request(command, env, cwd, user, timeout)
         request.keep_stdin_open = stdin
         return await AsyncProcess.start(self._transport, request)
+
+    async def pause(self) -> SandboxInfo:
+        """Stops its CPUs. Its memory stays on its node, and nothing durable is promised."""
+        return await self._change("PauseSandbox")
+
+    async def suspend(self) -> SandboxInfo:
+        """Makes its memory and disk durable in the object store, and releases its VM."""
+        return await self._change("SuspendSandbox")
+
+    async def resume(self) -> SandboxInfo:
+        """Lets it run on, with its processes intact. By default, any command does this first."""
+        return await self._change("ResumeSandbox")
+
+    async def reboot(
+        self,
+        *,
+        vcpus: int | None = None,
+        memory_mib: int | None = None,
+        disk_mib: int | None = None,
+    ) -> SandboxInfo:
+        """Boots it from its disk, in any state and with any new sizes. Its processes are lost."""
+        return await self._change(
+            "RebootSandbox", vcpus=vcpus, memory_mib=memory_mib, disk_mib=disk_mib
+        )
+
+    async def checkpoint(self, name: str | None = None, *, disk_only: bool = False) -> Checkpoint:
+        """Saves its memory and disk from one instant, and returns when that is durable."""
+        request = checkpoint_pb2.CreateCheckpointRequest(
+            checkpoint=build(
+                checkpoint_pb2.Checkpoint, sandbox=self.id, name=name, disk_only=disk_only
+            ),
+            request_id=str(uuid.uuid4()),
+        )
+        return Checkpoint.from_message(
+            await self._transport.call_repeating("CreateCheckpoint", request)
+        )
+
+    async def rollback(
+        self, checkpoint: Checkpoint | str, *, cold_boot: bool = False
+    ) -> SandboxInfo:
+        """Returns it to one of its checkpoints. Its policy and secrets stay as they are now."""
+        return await self._change(
+            "RollbackSandbox", checkpoint=reference(checkpoint), cold_boot=cold_boot
+        )
+
+    async def fork(
+        self,
+        count: int = 1,
+        *,
+        checkpoint: Checkpoint | str | None = None,
+        pass_secrets: bool = False,
+    ) -> list["AsyncSandbox"]:
+        """Returns running copies of it, as it is now or at one of its checkpoints.
+
+        Random generators inside running programs are copied with them. Its own secrets pass on only
+        with `pass_secrets`.
+        """
+        if count == 0:
+            raise InvalidArgumentError("count cannot be 0; give 1 or more")
+        answer = await self._ask(
+            "ForkSandbox", count=count, checkpoint=reference(checkpoint), pass_secrets=pass_secrets
+        )
+        return [AsyncSandbox(self._transport, child) for child in answer.sandboxes]
+
+    async def set_idle(self, idle: Idle) -> SandboxInfo:
+        """Replaces its idle policy."""
+        return await self._update("idle", timers.to_fields(idle))
+
+    async def set_schedule(self, schedule: Schedule) -> SandboxInfo:
+        """Replaces its schedule of checkpoints."""
+        return await self._update("schedule", timers.to_fields(schedule))
 
     async def set_policy(
         self, allow: str | Iterable[str] = (), deny: str | Iterable[str] = ()
@@ -170,6 +253,15 @@ class AsyncSandbox:
 
     async def __aexit__(self, *_: object) -> None:
         await self.delete()
+
+    async def _ask(self, method: str, **fields: object) -> Any:
+        kind = getattr(sandbox_pb2, f"{method}Request")
+        request = build(kind, sandbox=self.id, request_id=str(uuid.uuid4()), **fields)
+        return await self._transport.call_repeating(method, request)
+
+    async def _change(self, method: str, **fields: object) -> SandboxInfo:
+        self.info = SandboxInfo.from_message(await self._ask(method, **fields))
+        return self.info
 
     async def _edit_secrets(self, edit: Callable[[Sequence[str]], list[str]]) -> SandboxInfo:
         async def attempt() -> SandboxInfo:

@@ -11,16 +11,21 @@ from tenacity import AsyncRetrying, retry_if_exception, stop_after_delay, wait_i
 from skerry import errors
 from skerry.v1 import trace_pb2
 from skerry_common import telemetry
-from skerry_common.tls import Identity
+from skerry_common.layout import Layout
+from skerry_common.tls import CONTROLLER, Identity
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
 
 SPANS_KEY = "skerry-spans-bin"
+# The reason with which a data plane turns a call away untouched, so that it can be made again.
+NOT_AWAKE = "SANDBOX_NOT_AWAKE"
 # Long enough for the supervisor to restart a service.
 RESTART_SECONDS = 10
 # How long a starting service waits for the ones that it needs.
 START_SECONDS = 600
+# Between services. It is the object store's packs that need so much.
+MAX_MESSAGE_BYTES = 64 << 20
 # It slows down as it goes on, or on a slow machine the waiting would starve what is waited for.
 POLLING = wait_incrementing(0.05, 0.02, max=2)
 
@@ -33,6 +38,7 @@ _OPTIONS = (
     ("grpc.keepalive_timeout_ms", 15_000),
     ("grpc.http2.ping_timeout_ms", 15_000),
     ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_metadata_size", 64 << 10),
 )
 
@@ -46,6 +52,11 @@ def dial_tls(address: str, own: Identity, peer_name: str) -> grpc.aio.Channel:
     options = (*_OPTIONS, ("grpc.ssl_target_name_override", peer_name))
     # Without a scheme, gRPC would read a host named "unix" as a socket on this machine.
     return grpc.aio.secure_channel(f"dns:///{address}", own.channel_credentials(), options)
+
+
+def dial_controller(layout: Layout, node: Identity | None) -> grpc.aio.Channel:
+    """As a node: a remote one with its identity, or the control side's own."""
+    return dial_tls(node.controller, node, CONTROLLER) if node else dial(layout.address("nodes"))
 
 
 async def call(

@@ -7,6 +7,19 @@ from pathlib import Path
 
 from skerry_common.ids import checked
 
+# What a VM writes. In a machine's subvolume and in a snapshot's, they have these names.
+DISK, MEMORY = LIVE_FILES = ("disk", "memory")
+# A snapshot's subvolume, in its folder. The rest lies beside it, where jails can hard-link it.
+FROZEN = "frozen"
+# The snapshots that users took. Those with any other prefix, and images, many sandboxes stand on.
+SNAPSHOT_PREFIX = "snp"
+
+
+def file_in(folder: Path, name: str) -> Path:
+    """`folder` is a snapshot's or an image's."""
+    is_frozen = name in LIVE_FILES and (folder / FROZEN).exists()
+    return folder / FROZEN / name if is_frozen else folder / name
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -55,7 +68,7 @@ class Layout:
 
     @property
     def pool(self) -> Path:
-        """One btrfs mount and one subvolume, because neither reflinks nor hard links cross them."""
+        """One btrfs mount, because reflinks do not cross mounts."""
         return self.home / "pool"
 
     @property
@@ -65,11 +78,15 @@ class Layout:
     def image(self, image: str) -> Path:
         return self.pool / "images" / checked(image)
 
-    def disk(self, machine_id: str) -> Path:
+    def live(self, machine_id: str) -> Path:
+        """The machine's subvolume."""
         return self.pool / "disks" / checked(machine_id)
 
+    def disk(self, machine_id: str) -> Path:
+        return self.live(machine_id) / DISK
+
     def saved(self, machine_id: str) -> Path:
-        """Where the data plane leaves a machine's memory for the volume service to commit."""
+        """Where the data plane leaves a machine's snapshot for the volume service to commit."""
         return self.pool / "saved" / checked(machine_id)
 
     def snapshot(self, snapshot_id: str) -> Path:

@@ -18,7 +18,7 @@ PR_SET_PDEATHSIG = 1
 PR_SET_NO_NEW_PRIVS = 38
 THREAD_NAMESPACE = "/proc/thread-self/ns/net"
 
-_MNT_DETACH = 2
+_MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 _TUNSETIFF = 0x400454CA
 _TUNSETPERSIST = 0x400454CB
 _TUNSETOWNER = 0x400454CC
@@ -44,7 +44,7 @@ def mount(
 
 def unmount(target: Path) -> None:
     """Does nothing if `target` is not a mount point."""
-    if _libc.umount2(bytes(target), _MNT_DETACH) and ctypes.get_errno() not in (
+    if _libc.umount2(bytes(target), _MNT_DETACH | _UMOUNT_NOFOLLOW) and ctypes.get_errno() not in (
         errno.EINVAL,
         errno.ENOENT,
     ):

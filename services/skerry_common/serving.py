@@ -5,7 +5,7 @@ import logging
 import resource
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 
 import grpc
@@ -14,6 +14,7 @@ from grpc_health.v1.health import aio as health
 
 from skerry.errors import FailedPreconditionError, SkerryError
 from skerry_common import telemetry
+from skerry_common.calling import MAX_MESSAGE_BYTES
 from skerry_common.interceptor import Guard, Interceptor
 from skerry_common.settings import Settings
 from skerry_common.tls import Identity
@@ -31,6 +32,7 @@ _OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
     ("grpc.http2.max_pings_without_data", 0),
 )
+_INTERNAL_OPTIONS = (*_OPTIONS, ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES))
 
 
 class Service:
@@ -44,7 +46,7 @@ class Service:
 
     async def listen_locally(self, endpoint: str, register: Register | None = None) -> None:
         """Serves on a Unix socket. Its folder's permissions decide who may call."""
-        server = self._server(Interceptor(None, returns_spans=True), register)
+        server = self._server(Interceptor(None, returns_spans=True), register, _INTERNAL_OPTIONS)
         server.add_insecure_port(self.layout.address(endpoint))
         self.layout.socket(endpoint).chmod(0o666)
         await self._start(server)
@@ -53,7 +55,8 @@ class Service:
         self, address: str, register: Register, guard: Guard, identity: Identity | None = None
     ) -> None:
         """With an identity, serves other services over mutual TLS. Without, serves the public."""
-        server = self._server(Interceptor(guard, returns_spans=identity is not None), register)
+        interceptor = Interceptor(guard, returns_spans=identity is not None)
+        server = self._server(interceptor, register, _INTERNAL_OPTIONS if identity else _OPTIONS)
         try:
             if identity:
                 server.add_secure_port(address, identity.server_credentials())
@@ -66,8 +69,13 @@ class Service:
     async def ready(self) -> None:
         await self.health.set("", health_pb2.HealthCheckResponse.SERVING)
 
-    def _server(self, interceptor: Interceptor, register: Register | None) -> grpc.aio.Server:
-        server = grpc.aio.server(interceptors=[interceptor], options=_OPTIONS)
+    def _server(
+        self,
+        interceptor: Interceptor,
+        register: Register | None,
+        options: Sequence[tuple[str, int]],
+    ) -> grpc.aio.Server:
+        server = grpc.aio.server(interceptors=[interceptor], options=options)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
         if register:
             register(server)

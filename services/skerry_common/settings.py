@@ -69,6 +69,14 @@ def _proxy(url: str) -> str:
     raise ValueError("it must be a URL, such as http://proxy.example.com:3128")
 
 
+def _store(url: str) -> str:
+    if re.fullmatch(r"s3://[a-z0-9][a-z0-9.-]*(/[\w./-]*)?", url):
+        return url
+    if url.startswith(("/", "~", "file:///")):
+        return str(config.absolute(url.removeprefix("file://")))
+    raise ValueError("it must be s3://BUCKET/PREFIX, or the absolute path of a folder")
+
+
 def _as_list(value: object) -> object:
     """A variable holds a list as JSON, or with commas or spaces between its items."""
     if not isinstance(value, str):
@@ -120,6 +128,7 @@ class Settings(BaseSettings):
 
     api_listen: Address = config.DEFAULT_ADDRESS
     database_url: str | None = None
+    object_store_url: Annotated[str, AfterValidator(_store)] | None = None
     controller_listen: Address | None = None
     credential_listen: Address | None = None
 
@@ -158,6 +167,12 @@ class Settings(BaseSettings):
     @property
     def cache(self) -> Path:
         return self.cache_dir or self.home / "cache"
+
+    @property
+    def objects_folder(self) -> Path | None:
+        """Nothing, where the object store is S3."""
+        url = self.object_store_url or str(self.home / "objects")
+        return None if url.startswith("s3://") else Path(url)
 
     @property
     def credential_address(self) -> str | None:
@@ -201,7 +216,7 @@ def load() -> Settings:
         source = variable if os.environ.get(variable) else f"{name} in {path}"
         rule = problem["msg"].removeprefix("Value error, ").replace("Input", "it", 1)
         # A proxy's URL may hold a password, and a table of profiles is too long to repeat.
-        shown = "that" if name in ("egress_proxy", "egress_profiles") else None
+        shown = "that" if name in ("egress_proxy", "egress_profiles", "object_store_url") else None
         raise InvalidArgumentError(
             f"{source} cannot be {shown or quoted(str(problem['input']))}: {rule}"
         ) from None

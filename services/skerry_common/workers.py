@@ -43,9 +43,9 @@ class Workers:
 
         await all_settled(create_namespace(), clone_disk())
 
-    async def release(self, machine_id: str, *, keep_disk: bool = False) -> None:
+    async def release(self, machine_id: str, *, keep_disk: bool = False, cause: str = "") -> None:
         """Removes whatever the machine has. Each part is tried even if another fails."""
-        machine = dataplane_pb2.DeleteMachineRequest(machine_id=machine_id)
+        machine = dataplane_pb2.DeleteMachineRequest(machine_id=machine_id, cause=cause)
         namespace = network_pb2.DeleteNamespaceRequest(machine_id=machine_id)
         disk = volume_pb2.DeleteDiskRequest(machine_id=machine_id)
         await all_settled(

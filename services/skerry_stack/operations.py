@@ -10,18 +10,18 @@ from pathlib import Path
 
 from skerry import config
 from skerry.cli.output import describe_vmm
-from skerry.errors import FailedPreconditionError, InvalidArgumentError, quoted
+from skerry.errors import FailedPreconditionError, InvalidArgumentError, SkerryError, quoted
 from skerry.internal.v1 import credential_pb2, credential_pb2_grpc
 from skerry_common import files, tls
 from skerry_common import settings as settings_file
 from skerry_common.calling import call, dial
 from skerry_common.layout import Layout
 from skerry_common.settings import PROXY_RESOLVES, Settings, split_address
-from skerry_stack import access, authority, daemon, postgres, prerequisites, roots, status
+from skerry_stack import access, authority, daemon, leaving, postgres, prerequisites, roots, status
 from skerry_stack.install import install, prepare_home
 from skerry_stack.lock import exclusively
 from skerry_stack.progress import showing_steps
-from skerry_stack.supervisor import Plan, Supervisor
+from skerry_stack.supervisor import STOP_AT_ONCE, Plan, Supervisor
 from skerry_stack.sweep import sweep
 
 _STOP_SECONDS = 120
@@ -72,11 +72,25 @@ def up(*, detach: bool, join: Path | None, no_node: bool) -> None:
             asyncio.run(Supervisor(settings, plan).run(on_ready))
 
 
-def down() -> None:
+def down(*, force: bool) -> None:
     prerequisites.check_machine()
     # The rest of the settings are not read, so that a mistake in them cannot prevent a stop.
     layout = Layout(config.home())
     running = status.read(layout.home)
+    if count := not force and leaving.running_sandboxes(layout):
+        cause = "the services that suspend it are not running, and `skerry up` starts them"
+        try:
+            if running:
+                _say(f"==> Suspending {count} sandbox{'es' * (count > 1)}")
+                asyncio.run(leaving.suspend_all(layout))
+                cause = ""
+        except SkerryError as error:
+            cause = str(error)
+        if cause:
+            raise FailedPreconditionError(
+                f"nothing was stopped, as a sandbox would be lost: {cause}; `skerry down --force` "
+                "ends its processes and keeps its disk"
+            )
     if running:
         _terminate(running.pid)
     # A supervisor sweeps as it stops. One that was killed has not.
@@ -185,6 +199,15 @@ def _check_before_building(
             )
         prerequisites.check_port(settings.dataplane_listen, "dataplane_listen")
         return
+    objects = settings.objects_folder
+    if (
+        objects
+        and objects.exists()
+        and any(not each.name.startswith(("org-", "lost+")) for each in objects.iterdir())
+    ):
+        raise InvalidArgumentError(
+            f"{objects} holds files that are not Skerry's; give object_store_url a new folder"
+        )
     if not settings.database_url:
         postgres.programs(settings.layout)
     prerequisites.check_port(settings.api_listen, "api_listen")
@@ -196,7 +219,7 @@ def _check_before_building(
 
 def _terminate(pid: int) -> None:
     with suppress(ProcessLookupError), os.fdopen(os.pidfd_open(pid)) as process:
-        for number in (signal.SIGTERM, signal.SIGKILL):
+        for number in (STOP_AT_ONCE, signal.SIGKILL):
             signal.pidfd_send_signal(process.fileno(), number)
             if select.select([process], [], [], _STOP_SECONDS)[0]:
                 return

@@ -13,7 +13,7 @@ from pathlib import Path
 from skerry.v1 import process_pb2
 from skerry_common import files, ids
 from skerry_common.installation import Installation
-from skerry_common.layout import Layout
+from skerry_common.layout import DISK, SNAPSHOT_PREFIX, Layout, file_in
 from skerry_common.settings import Settings
 from skerry_dataplane import agent
 from skerry_dataplane.machines import Machines
@@ -38,7 +38,7 @@ class Rig:
         id = ids.new("rig")
         links = namespaces.links_for(self.installation.vmm)
         namespaces.assign(self.layout, id, await asyncio.to_thread(namespaces.build, links))
-        self.pool.clone_disk(id, source, disk_mib or (source / "disk").stat().st_size >> 20)
+        self.pool.clone_disk(id, source, disk_mib or file_in(source, DISK).stat().st_size >> 20)
         return id
 
     async def boot(self, shape: Shape, disk_mib: int | None = None) -> str:
@@ -47,8 +47,7 @@ class Rig:
         return id
 
     async def snapshot(self, id: str) -> str:
-        """Leaves the machine paused."""
-        snapshot_id = ids.new("snp")
+        snapshot_id = ids.new(SNAPSHOT_PREFIX)
         await self.machines.save(id)
         self.pool.commit_snapshot(id, snapshot_id)
         return snapshot_id

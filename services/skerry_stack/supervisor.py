@@ -15,14 +15,22 @@ from typing import Any
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tenacity import retry, retry_if_exception_type, retry_if_result
 
-from skerry.errors import UnavailableError
-from skerry_common import files, ids, tls
+from skerry.errors import SkerryError, UnavailableError
+from skerry_common import files, tls
 from skerry_common.calling import POLLING, START_SECONDS, call, dial
 from skerry_common.installation import Installation
 from skerry_common.settings import Settings
-from skerry_common.tasks import all_settled
-from skerry_dataplane import cgroup
-from skerry_stack import access, authority, identities, postgres, prerequisites, roots, topology
+from skerry_common.tasks import all_settled, in_background
+from skerry_stack import (
+    access,
+    authority,
+    identities,
+    leaving,
+    postgres,
+    prerequisites,
+    roots,
+    topology,
+)
 from skerry_stack.child import Child
 from skerry_stack.confine import Confinement
 from skerry_stack.lock import exclusively
@@ -31,11 +39,13 @@ from skerry_stack.sweep import sweep
 from skerry_stack.topology import Role
 from skerry_store import keys
 from skerry_store.database import connect, open_database
-from skerry_store.sandboxes import ID_PREFIX
 
 # Root's environment may hold anything, so services get only this much of it.
 _INHERITED = ("PATH", "LANG", "TZ", "OTEL_", "SSL_CERT_", "GRPC_", "PYTHON", "LD_LIBRARY_PATH")
 _NOT_FOR_SERVICES = {"database_url", "debian_mirror", "proxy", "egress_proxy"}
+# Any other signal that stops the stack suspends its sandboxes first.
+STOP_AT_ONCE = signal.SIGQUIT
+
 _JOIN_SECONDS = 30
 _CONTROL_START_SECONDS = 60
 
@@ -71,16 +81,26 @@ class Supervisor:
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         with exclusively(self._layout) as lock:
-            life = asyncio.create_task(self._live(lock, on_ready))
+            life, loop = asyncio.create_task(self._live(lock, on_ready)), asyncio.get_running_loop()
+
+            async def suspend_and_stop() -> None:
+                try:
+                    if self._status.state == "running":
+                        await leaving.suspend_all(self._layout)
+                except SkerryError as error:
+                    print(f"skerry: stopping all the same: {error}", file=sys.stderr, flush=True)
+                finally:
+                    life.cancel()
+
+            loop.add_signal_handler(STOP_AT_ONCE, life.cancel)
             for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 # nohup has asked for one of them to be ignored.
                 if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
-                    asyncio.get_running_loop().add_signal_handler(number, life.cancel)
+                    loop.add_signal_handler(number, lambda: in_background(suspend_and_stop()))
             await asyncio.wait([life])
             await self._stop()
             # Only a request to stop ends sandboxes. After an error, the next `up` adopts them.
-            machines = cgroup.machine_ids(self._layout.stack_name)
-            if life.cancelled() or not any(ids.has_form(ID_PREFIX, id) for id in machines):
+            if life.cancelled() or not leaving.running_sandboxes(self._layout):
                 sweep(self._layout)
             if not life.cancelled():
                 life.result()
@@ -125,6 +145,8 @@ class Supervisor:
             for endpoint in role.serves:
                 group = topology.endpoint_gid(endpoint, self._uid_base)
                 files.make_folder(layout.socket(endpoint).parent, 0o710, uid, group)
+            if role.name == "controller" and (objects := self._settings.objects_folder):
+                files.make_folder(objects, 0o700, uid, uid)
         if self._plan.installation:
             self._plan.installation.write(layout)
         self._publish()
@@ -134,7 +156,7 @@ class Supervisor:
         node = self._plan.node_identity
         for role in self._roles:
             identity, uid = None, role.uid(self._uid_base)
-            if node and role.name in ("vm", "dataplane"):
+            if node and role.name in ("vm", "volume", "dataplane"):
                 identity = node.for_node_services()
             if role.name == "gateway":
                 identity = node and node.for_gateway()
@@ -207,13 +229,12 @@ class Supervisor:
     def _confinement(self, role: Role) -> Confinement:
         is_postgres = role == topology.POSTGRES
         code = [postgres.programs(self._layout).parent] if is_postgres else None
+        objects = self._settings.objects_folder if role.name == "controller" else None
+        own = [self._layout.state(role.name), *([objects] if objects else [])]
         return Confinement(
             uid=role.uid(self._uid_base),
             groups=[topology.endpoint_gid(name, self._uid_base) for name in role.calls],
-            reveal=[
-                str(path)
-                for path in (*(code or prerequisites.code_folders()), self._layout.state(role.name))
-            ],
+            reveal=[str(path) for path in (*(code or prerequisites.code_folders()), *own)],
             orphan_signal=postgres.STOP_SIGNAL if is_postgres else signal.SIGTERM,
         )
 
@@ -226,6 +247,8 @@ class Supervisor:
         if "postgres" in role.calls:
             values["database_url"] = self._database_url
             inherited += ("PG",) if self._settings.database_url else ()
+        if role.name == "controller":
+            inherited += ("AWS_",)
         if role.name == "gateway":
             values["egress_proxy"] = self._settings.egress_proxy or ""
             copies = {variable: str(self._roots_copy(variable)) for variable in self._roots}

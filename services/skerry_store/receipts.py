@@ -12,5 +12,10 @@ async def claim(transaction: Database, *subject: str, request_id: str) -> bool:
     return bool(await transaction.rows(query, ids.derived("rcp", *subject, request_id)))
 
 
+async def has(database: Database, *subject: str, request_id: str) -> bool:
+    query = "SELECT FROM receipts WHERE id = $1"
+    return bool(await database.rows(query, ids.derived("rcp", *subject, request_id)))
+
+
 async def expire(database: Database) -> None:
-    await database.rows("DELETE FROM receipts WHERE store_time < now() - interval '1 day'")
+    await database.rows("DELETE FROM receipts WHERE store_time < now() - interval '2 days'")

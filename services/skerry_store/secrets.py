@@ -135,7 +135,7 @@ async def granted(
             )
             ORDER BY name, sandbox_id NULLS LAST, project_id NULLS LAST
         ) narrowest
-        WHERE box.id = ANY($2) AND node = $1 AND state IN ('creating', 'running')
+        WHERE box.id = ANY($2) AND node = $1 AND is_resident AND state <> 'deleting'
         ORDER BY array_position(box.secrets, narrowest.name) NULLS FIRST, narrowest.name
         """,
         *(node, sandbox_ids),
@@ -146,8 +146,9 @@ async def granted(
     return grants
 
 
-async def count_own(database: Database, sandbox_id: str) -> int:
-    return len(await database.rows("SELECT FROM secrets WHERE sandbox_id = $1", sandbox_id))
+async def own(database: Database, sandbox_id: str) -> list[Secret]:
+    rows = await database.rows("SELECT * FROM secrets WHERE sandbox_id = $1", sandbox_id)
+    return [_from_row(row) for row in rows]
 
 
 async def put(database: Database, id: str, place: Place, binding: Binding, sealed: bytes) -> Secret:

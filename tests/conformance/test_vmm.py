@@ -12,10 +12,12 @@ import pytest
 
 from skerry.errors import AbortedError, FailedPreconditionError
 from skerry_common import ids
-from skerry_dataplane import agent, cgroup
+from skerry_common.layout import file_in
+from skerry_dataplane import agent, cgroup, freezing
 from skerry_dataplane.machines import Machines
 from skerry_dataplane.vmm.driver import VmmError
 from skerry_guest import protocol
+from skerry_services.volume.pool import file_names
 from tests.conformance.conftest import DISK_MIB_PER_SECOND, VMM
 
 COUNT = "echo >/run/ask; cat /run/answer"
@@ -73,7 +75,6 @@ async def test_snapshots_chain_and_never_change_their_parent(rig, restore, snaps
     for word in ("one", "two"):
         await sh(machine, f"echo {word} | tee -a /root/disk >>/dev/shm/memory; {COUNT}")
         taken.append(await rig.snapshot(machine.id))
-        await machine.driver.resume(machine.jail)
     look = f"cat /root/disk /dev/shm/memory; {COUNT}"
     expected = {
         snapshot: "on-disk in-memory 1",
@@ -91,7 +92,6 @@ async def test_output_continues_exactly_across_a_snapshot(rig, machine, sh, monk
     events = agent.run(machine, ids.new("prc"), command)
     output = b"".join([(await anext(events)).stdout for _ in range(2)])
     await rig.snapshot(machine.id)
-    await machine.driver.resume(machine.jail)
     await sh(machine, "echo >/run/go")
     # Without heartbeats to fall back on, only the data plane's own reconnect can continue it.
     monkeypatch.setattr(protocol, "HEARTBEAT_SECONDS", 3600)
@@ -99,13 +99,16 @@ async def test_output_continues_exactly_across_a_snapshot(rig, machine, sh, monk
     assert output.split() == [b"%d" % number for number in range(1, 40001)]
 
 
-async def test_a_paused_guest_does_nothing_until_resumed(machine, sh):
-    await machine.driver.pause(machine.jail)
+async def test_a_paused_guest_does_nothing_until_resumed(rig, restore, machine, sh):
+    await freezing.pause(machine, None)
     command = asyncio.ensure_future(sh(machine, COUNT))
     done, _ = await asyncio.wait([command], timeout=3)
     assert not done
-    await machine.driver.resume(machine.jail)
-    assert await command == "1"
+    # It can be saved more than once in one pause, and stays paused.
+    snapshots = [await rig.snapshot(machine.id) for _ in range(2)]
+    assert not command.done()
+    await freezing.unpause(machine)
+    assert await command == await sh(await restore(snapshots[1]), COUNT) == "1"
 
 
 async def test_the_disk_grows_after_a_restore(restore, snapshot, sh):
@@ -142,7 +145,8 @@ async def test_the_vmm_has_no_privilege_and_is_confined(machine):
 
 
 async def test_shared_images_stay_roots_and_read_only(rig, snapshot, machine):
-    stats = [path.stat() for path in rig.layout.snapshot(snapshot).iterdir()]
+    folder = rig.layout.snapshot(snapshot)
+    stats = [file_in(folder, name).stat() for name in file_names(folder)]
     assert {(stat.st_uid, stat.st_mode & 0o777) for stat in stats} == {(0, 0o444)}
 
 

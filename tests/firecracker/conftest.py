@@ -29,6 +29,7 @@ async def on_node(kvm_host, internet):
             SKERRY_FIRECRACKER_DIR=f"{kvm_host.cache}/{assets.firecracker().name}",
             SKERRY_DATAPLANE_LISTEN=address,
             SKERRY_NODE_VCPUS=2,
+            SKERRY_NODE_MEMORY_MIB=16384,
             SKERRY_EGRESS_RESOLVER=internet.settings["egress_resolver"],
             SSL_CERT_FILE=roots,
         )
@@ -39,10 +40,18 @@ async def on_node(kvm_host, internet):
 
 @pytest.fixture(scope="module")
 async def stack(tmp_path_factory, kvm_host, on_node, internet):
-    """The control side runs here, and its only node is the remote one, joined over mutual TLS."""
+    """The control side runs here. The remote node has more memory, so every create goes there."""
     listen = world.free_address(kvm_host.world_address)
-    stack = Stack(tmp_path_factory.mktemp("control"), internet=internet, controller_listen=listen)
-    with stack.running("--no-node"):
+    stack = Stack(
+        tmp_path_factory.mktemp("control"),
+        internet=internet,
+        controller_listen=listen,
+        node_memory_mib=512,
+    )
+    with stack.running():
+        # This puts the template in the object store, which would take minutes under emulation.
+        with stack.client.create() as first:
+            first.checkpoint()
         invitation, there = stack.home / "node.json", f"{kvm_host.scratch}/node.json"
         stack.ok("node", "add", "kvm", "--output", invitation)
         await must(kvm_host, f"echo {shlex.quote(invitation.read_text())} >{there}")
@@ -50,7 +59,16 @@ async def stack(tmp_path_factory, kvm_host, on_node, internet):
             await on_node(f"up --detach --join {there}")
             yield stack
         finally:
-            await on_node("down")
+            await on_node("down --force")
+
+
+@pytest.fixture
+def restart(on_node):
+    async def restart():
+        await on_node("down")
+        await on_node("up --detach")
+
+    return restart
 
 
 @pytest.fixture
@@ -62,7 +80,7 @@ def find_in_vm(kvm_host):
             f"{kvm_host.python} {kvm_host.checkout}/tests/support/search.py {shlex.quote(text)}"
         )
         pid = f"$(cat /sys/fs/cgroup/{{,pids/}}skerry-*/{id}/cgroup.procs 2>/dev/null | head -1)"
-        disk = f"{kvm_host.scratch}/node/pool/disks/{id}"
+        disk = f"{kvm_host.scratch}/node/pool/disks/{id}/disk"
         return set((await must(kvm_host, f"{search} {pid} {disk}")).split())
 
     return find

@@ -10,6 +10,10 @@ from tests.stack.test_egress_journeys import (  # noqa: F401
     token,
 )
 from tests.stack.test_guest import *  # noqa: F403
+from tests.stack.test_lifecycle import (  # noqa: F401
+    test_a_process_keeps_its_count_pid_and_open_file_through_everything,
+    test_a_reader_notices_nothing_but_a_pause,
+)
 from tests.support.kvm_host import must
 from tests.support.waiting import eventually
 

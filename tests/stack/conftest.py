@@ -24,13 +24,21 @@ def sandbox(stack):
 
 
 @pytest.fixture
+def restart(stack):
+    async def restart():
+        stack.ok("down")
+        assert stack.kernel_traces() == []
+        stack.ok("up", "--detach")
+
+    return restart
+
+
+@pytest.fixture
 def find_in_vm(stack):
     """Says which of a sandbox's memory and disk hold a text."""
 
     async def find(id, text):
-        (memory,) = stack.layout.jails.glob(f"*/{id}/root/memory")
-        files = {"memory": memory, "disk": stack.layout.disk(id)}
-        return {name for name, path in files.items() if holds(path, text)}
+        return {name for name in ("memory", "disk") if holds(stack.layout.live(id) / name, text)}
 
     return find
 

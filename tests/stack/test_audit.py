@@ -8,6 +8,9 @@ import dns.name
 import pytest
 
 from skerry import errors
+from skerry.v1.audit_pb2 import AuditRecord
+from skerry_store import audit
+from skerry_store.database import open_database
 from tests.support.clients import Http2, ask, request, stand_in
 from tests.support.waiting import eventually
 
@@ -105,6 +108,18 @@ def test_pages_are_whole_and_old_records_expire(stack, client):
     stack.kill("credential")
     eventually(lambda: [each.path for each in log.list(host="paged.test")] == ["/7"])
     stack.wait_until_well()
+
+
+async def test_a_cap_pushes_out_only_a_sandboxs_oldest_of_the_same_kind(stack, client):
+    id, log = client.sandbox.id, stack.client.audit
+    for number in range(3):
+        client.lookup(f"{number}.capped.example")
+    eventually(lambda: log.list(host="2.capped.example"))
+    allowed = log.list(sandbox=id, kinds="allow")
+    async with open_database(stack.database_url) as database:
+        await audit.trim(database, id, AuditRecord.KIND_DENY, kept=2)
+    assert [each.host[0] for each in log.list(sandbox=id, kinds="deny")] == ["1", "2"]
+    assert log.list(sandbox=id, kinds="allow") == allowed != []
 
 
 def test_rules_come_back_in_one_spelling(stack, client):

@@ -139,3 +139,17 @@ def test_a_node_that_is_cut_off_loses_its_secrets_when_the_lease_lapses(stack, n
         )
     eventually(lambda: far.get("https://api.test/").status == 200)
     eventually(lambda: stack.client.audit.list(host="meanwhile.test"))
+
+
+def test_where_only_the_proxy_can_resolve_no_lookup_leaves_the_node(stack, node, internet):
+    node.ok("down", "--force")
+    node.configure(egress_resolver="proxy")
+    node.ok("up", "--detach")
+    with (
+        stand_in(stack, node, allow=["api.test", "tcp://db.test:22"]) as client,
+        internet.never_contacting(net.RESOLVER),
+    ):
+        assert client.get("https://api.test/").text == "hello from api.test\n"
+        assert client.get("https://other.test/").status == 403
+        with client.connect("db.test", net.BANNER_PORT, tls=False) as sock:
+            assert sock.recv(100) == net.BANNER

@@ -3,13 +3,13 @@
 import asyncio
 import os
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import pytest
 
 from skerry import errors
+from tests.support.faults import immutable, replaced
 from tests.support.waiting import eventually
 
 SERVICES = ["postgres", "api", "controller", "vm", "template", "volume", "network", "dataplane"]
@@ -24,29 +24,8 @@ def _leaves_nothing(stack, sandbox):
     eventually(lambda: (stack.ok("ls", "-q"), stack.sandbox_traces()) == before)
 
 
-@contextmanager
-def immutable(path):
-    subprocess.run(["chattr", "+i", path], check=True)
-    try:
-        yield
-    finally:
-        subprocess.run(["chattr", "-i", path], check=True)
-
-
-@contextmanager
-def replaced(path, content):
-    original = path.rename(path.with_name(f"{path.name}.original"))
-    if content is not None:
-        path.write_bytes(content)
-    try:
-        yield
-    finally:
-        path.unlink(missing_ok=True)
-        original.rename(path)
-
-
 def default_snapshot(stack):
-    return min(stack.layout.pool.glob("snapshots/*"), key=lambda path: path.stat().st_mtime)
+    return min(stack.layout.pool.glob("snapshots/base-*"), key=lambda path: path.stat().st_mtime)
 
 
 @pytest.mark.parametrize("service", SERVICES)
@@ -80,7 +59,7 @@ def test_a_create_that_fails_at_any_step_unwinds_and_can_be_repeated(stack, step
     snapshot, before = default_snapshot(stack), stack.sandbox_traces()
     fault = {
         "network": lambda: immutable(stack.layout.namespaces),
-        "disk": lambda: replaced(snapshot / "disk", None),
+        "disk": lambda: replaced(snapshot / "frozen/disk", None),
         "vmm_start": lambda: replaced(snapshot / "kernel", b"not a kernel"),
         "restore": lambda: replaced(snapshot / "state", b"not device state"),
     }[step]
@@ -99,8 +78,8 @@ def test_a_create_that_fails_at_any_step_unwinds_and_can_be_repeated(stack, step
 
 def test_a_create_whose_vm_dies_before_it_wakes_unwinds(stack):
     snapshot, before = default_snapshot(stack), stack.sandbox_traces()
-    with replaced(snapshot / "memory", b""):
-        os.truncate(snapshot / "memory", 512 << 20)
+    with replaced(snapshot / "frozen/memory", b""):
+        os.truncate(snapshot / "frozen/memory", 512 << 20)
         with pytest.raises(errors.SkerryError, match="failed to wake"):
             stack.client.create()
     assert stack.sandbox_traces() == before
@@ -116,7 +95,7 @@ def test_a_sandbox_whose_vm_dies_is_failed_with_the_cause_and_keeps_its_disk(sta
         eventually(lambda: sandbox.refresh().state == "failed")
         assert "killed by signal 9" in stack.complaint("exec", sandbox.id, "true", status=125)
         manifest = stack.layout.state("vm") / f"sandboxes/{sandbox.id}.json"
-        kept = {str(stack.layout.disk(sandbox.id)), str(manifest)}
+        kept = {str(stack.layout.live(sandbox.id)), str(manifest)}
         eventually(lambda: stack.sandbox_traces() - before == kept)
 
 

@@ -44,7 +44,7 @@ def test_down_leaves_nothing_and_up_brings_the_records_back(new_stack):
     stack.ok("up", "--detach")
     assert first.run("cat /dev/shm/file").stdout == "kept\n"
 
-    stack.ok("down")
+    stack.ok("down", "--force")
     assert stack.kernel_traces() == []
     assert "skerry up" in stack.complaint("status")
     snapshots_built = stack.layout.logs.joinpath("template.log").read_text().count("built")
@@ -60,6 +60,7 @@ def test_down_leaves_nothing_and_up_brings_the_records_back(new_stack):
         stack.client.create()
         foreground.send_signal(signal.SIGINT)
         assert foreground.wait() == 0
+    assert any(stack.home.glob("objects/*/snp-*.manifest.json"))
     assert stack.kernel_traces() == []
 
 
@@ -68,7 +69,9 @@ def test_down_cleans_up_after_a_supervisor_that_was_killed(new_stack):
     stack.ok("up", "--detach")
     stack.client.create()
     os.kill(stack.status()["pid"], signal.SIGKILL)
-    stack.ok("down")
+    eventually(lambda: len(stack.processes()) == 1)
+    assert "a sandbox would be lost" in stack.complaint("down")
+    stack.ok("down", "--force")
     assert stack.kernel_traces() == []
 
 
@@ -86,7 +89,7 @@ def test_a_second_stack_shares_the_machine_from_another_namespace(stack, sandbox
             assert other.ok("exec", id, "hostname").strip() == id
             assert other.ok("ls", "-q").split() == [id]
             assert "postgres" not in [each["name"] for each in other.status()["services"]]
-            other.ok("down")
+            other.ok("down", "--force")
         assert other.kernel_traces() == []
         other.command = [SKERRY]
     finally:

@@ -13,6 +13,7 @@ from skerry_common import tls
 from skerry_common.layout import Layout
 from skerry_stack import authority
 from tests.support import world
+from tests.support.counter import Counter
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
 
@@ -47,9 +48,19 @@ def test_a_sandbox_runs_on_the_remote_node(stack, node):
     assert node.sandbox_traces() == set()
 
 
+def test_a_node_that_stops_suspends_what_it_runs_and_another_can_resume_it(stack, node):
+    with stack.client.create() as sandbox:
+        counter = Counter.start(sandbox)
+        node.ok("down")
+        assert (sandbox.refresh().state, node.kernel_traces()) == ("suspended", [])
+        counter.step(sandbox)
+        assert sandbox.refresh().node == "local"
+    node.ok("up", "--detach")
+
+
 def test_a_delete_while_the_node_is_away_is_finished_when_it_returns(stack, node):
     sandbox = stack.client.create()
-    node.ok("down")
+    node.ok("down", "--force")
     with pytest.raises(errors.UnavailableError, match="will be deleted when it can be"):
         sandbox.delete()
     assert sandbox.refresh().state == "deleting"

@@ -4,7 +4,6 @@ import base64
 import json
 import os
 import signal
-import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +15,7 @@ from skerry.v1 import secret_pb2, secret_pb2_grpc
 from skerry_store import keys
 from skerry_store.database import open_database
 from tests.support.clients import Http2, ask, begin, is_closed, request, stand_in
+from tests.support.faults import immutable
 from tests.support.search import holds
 from tests.support.waiting import eventually
 
@@ -187,8 +187,7 @@ def test_the_narrowest_scope_wins(stack, attach, client, sent):
 async def test_another_project_has_only_the_organisations_secrets_and_records(stack, attach):
     attach("ours")
     attach("shared", scope="organisation")
-    url = f"postgresql://skerry@/skerry?host={stack.layout.runtime / 'postgres'}"
-    async with open_database(url) as database:
+    async with open_database(stack.database_url) as database:
         await keys.register(database, colleague_key := keys.generate(), project="another")
         await keys.register(database, stranger_key := keys.generate(), organisation="another")
     colleague, stranger = (Client(stack.address, key) for key in (colleague_key, stranger_key))
@@ -271,11 +270,8 @@ def test_no_secret_is_used_without_its_audit_record(stack, attach, client, sent)
     attach()
     spool = stack.layout.state("gateway") / "audit"
     eventually(lambda: not any(spool.iterdir()))
-    subprocess.run(["chattr", "+i", spool], check=True)
-    try:
+    with immutable(spool):
         assert (sent(), sent("https://other.test/")) == (503, None)
-    finally:
-        subprocess.run(["chattr", "-i", spool], check=True)
     assert sent() not in (503, None)
     eventually(lambda: stack.client.audit.list(sandbox=client.sandbox.id, kinds="records_lost"))
 

@@ -15,6 +15,8 @@ import grpc
 from skerry import AsyncClient, Client
 from skerry_common.installation import FIRST_MACHINE_UID, UID_BLOCK
 from skerry_common.layout import Layout
+from skerry_dataplane import cgroup
+from skerry_services.network import namespaces
 from tests.support import assets, world
 from tests.support.waiting import eventually
 
@@ -82,7 +84,7 @@ class Stack:
             self.destroy()
 
     def destroy(self):
-        self.ok("down")
+        self.ok("down", "--force")
         logs = "".join(path.read_text() for path in self.layout.logs.glob("*.log"))
         shutil.rmtree(self.home, ignore_errors=True)
         assert "Traceback" not in logs, logs[logs.find("Traceback") - 200 :][:4000]
@@ -130,12 +132,30 @@ class Stack:
                 found.add(str(link.readlink()))
         return {target for target in found if target.startswith("socket:")}
 
+    def lose_power(self):
+        """Kills everything at once, and clears the kernel as a reboot would. It reads no home."""
+        status = self.status()
+        pids = [status["pid"], *(service["pid"] for service in status["services"])]
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        cgroup.remove_all(self.layout.stack_name)
+        namespaces.remove_all(self.layout)
+        for line in reversed(Path("/proc/self/mountinfo").read_text().splitlines()):
+            if (target := Path(line.split()[4])).is_relative_to(self.layout.pool):
+                subprocess.run(["umount", "--lazy", "--no-canonicalize", target], check=True)
+        shutil.rmtree(self.layout.runtime)
+
     def wait_until_well(self):
         eventually(lambda: self.skerry("status").returncode == 0)
 
+    @property
+    def database_url(self):
+        return f"postgresql://skerry@/skerry?host={self.layout.runtime / 'postgres'}"
+
     def sql(self, query):
-        url = f"postgresql://skerry@/skerry?host={self.layout.runtime / 'postgres'}"
-        psql = ("psql", url, "--no-align", "--tuples-only", "--command", query)
+        psql = ("psql", self.database_url, "--no-align", "--tuples-only", "--command", query)
         return subprocess.run(psql, check=True, capture_output=True, text=True).stdout.strip()
 
     def vmm_pid(self, sandbox_id):
@@ -160,6 +180,19 @@ class Stack:
             if argv and (0 <= uid - base < UID_BLOCK or is_service):
                 found[int(folder.name)] = (uid - base, argv)
         return found
+
+    def snapshots(self):
+        """Of those that users took, the ones in the node's pool."""
+        return list(self.layout.pool.glob("snapshots/snp-*"))
+
+    def objects(self, pattern="*"):
+        return list(self.home.glob(f"objects/*/{pattern}"))
+
+    def drop_snapshots_from_the_node(self):
+        """What is needed after this must come from the object store."""
+        for folder in self.snapshots():
+            with suppress(FileNotFoundError):
+                shutil.rmtree(folder.rename(self.layout.pool / "scratch" / folder.name))
 
     def sandbox_traces(self):
         """Everything on this machine that exists for the sake of a single sandbox."""

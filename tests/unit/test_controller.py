@@ -1,5 +1,5 @@
 from dataclasses import replace
-from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from skerry.errors import SkerryError
 from skerry.internal.v1.controller_pb2 import SandboxReport
-from skerry_services.controller import resync
-from skerry_services.controller.placement import Candidate, choose
+from skerry_services.controller import placement, resync
+from skerry_services.controller.placement import Candidate, for_template
 from skerry_store.lifecycle import State
-from skerry_store.sandboxes import Sandbox, Spec
+from skerry_store.sandboxes import Spec
+from skerry_store.timers import Timers
 
 SPEC = Spec(
     None,
@@ -23,8 +24,16 @@ SPEC = Spec(
     allow=[],
     deny=[],
     secrets=[],
+    checkpoint=None,
+    timers=Timers(),
 )
-NODE = Candidate("a", 4, 4096, 10_000, free_memory_mib=1024, templates={"base": 1024})
+NODE = Candidate(
+    "a", 4, 4096, 10_000, free_memory_mib=1024, templates={"base": 1024}, fingerprint=""
+)
+
+
+def choose(spec, nodes):
+    return placement.choose(spec, for_template(spec, nodes))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +77,7 @@ def test_placement_takes_the_freest_node_that_fits(shapes):
 
 def test_a_resync_finds_the_dead_and_the_stale_and_leaves_the_rest():
     def recorded(id, state=State.RUNNING):
-        return Sandbox(id, SPEC, state, "a", "qemu", 2, 1, 1, None, None, None, datetime.now(UTC))
+        return SimpleNamespace(id=id, state=state, generation=2)
 
     differences = resync.compare(
         [

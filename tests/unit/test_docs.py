@@ -21,7 +21,9 @@ def first_cells(page):
 
 def test_every_setting_and_command_is_described():
     assert set(Settings.model_fields) <= first_cells("settings.md")
-    assert set(typer.main.get_command(cli.app).commands) <= first_cells("cli.md")
+    rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)
+    described = set(re.findall(r"(?:^|, )`(\w+)", "\n".join(rows), re.MULTILINE))
+    assert set(typer.main.get_command(cli.app).commands) <= described
 
 
 def test_the_table_of_limits_has_every_limit_and_no_other_number():

@@ -1,6 +1,5 @@
 """What a VMM driver does. A driver holds no state per VM: all of that is in the jail."""
 
-import os
 import re
 import socket
 from contextlib import ExitStack
@@ -43,6 +42,8 @@ class Driver(Protocol):
     name: str
     # Two VMMs with the same fingerprint can load each other's snapshots.
     fingerprint: str
+    # The rate limits that its snapshots carry with them, if they do.
+    limits_in_snapshots: str
     # What the process may use beyond the guest's memory.
     overhead_mib: int
 
@@ -66,7 +67,7 @@ class Driver(Protocol):
     async def resume(self, jail: Jail) -> None: ...
 
     async def save(self, jail: Jail, shape: Shape, folder: Path) -> None:
-        """Writes a paused guest's memory and device state into `folder`."""
+        """Brings a paused guest's memory file up to date, and writes its devices into `folder`."""
 
     async def announce_disk_size(self, jail: Jail, size_bytes: int) -> None:
         """Tells the guest that its root drive's file has grown."""
@@ -75,8 +76,8 @@ class Driver(Protocol):
         """Opens a connection to the guest agent, or raises `OSError`."""
 
 
-def host_fingerprint() -> str:
-    """A snapshot holds CPU and KVM state, which another model or kernel may not accept."""
+def cpu_model() -> str:
+    """A snapshot holds CPU state, which another model may not accept."""
     first_cpu = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     model = re.findall(r"^(?:vendor_id|cpu family|model|stepping)\s*: (.*)$", first_cpu, re.M)
-    return f"cpu {'/'.join(model)}, linux {os.uname().release}"
+    return f"cpu {'/'.join(model)}"

@@ -13,7 +13,7 @@ import h11
 from tenacity import retry, retry_if_exception_type, wait_fixed
 
 from skerry.errors import FailedPreconditionError, printable
-from skerry_common import files, linux, tools
+from skerry_common import files, layout, linux, tools
 from skerry_dataplane import jail as names
 from skerry_dataplane.jail import Jail, connect_unix
 from skerry_dataplane.vmm.driver import (
@@ -22,7 +22,7 @@ from skerry_dataplane.vmm.driver import (
     RateLimits,
     Shape,
     VmmError,
-    host_fingerprint,
+    cpu_model,
 )
 from skerry_guest import wiring
 
@@ -30,8 +30,6 @@ Version = tuple[int, ...]
 
 _API_SOCKET = "api.sock"
 _VSOCK = "vsock.sock"
-# A restored guest maps MEMORY and STATE for as long as it lives, so saves go to other files.
-_NEXT_MEMORY = "next-memory"
 _NEXT_STATE = "next-state"
 _MAX_RESPONSE_BYTES = 64 << 10
 
@@ -54,7 +52,7 @@ def load_request(version: Version) -> dict[str, Any]:
     tracking = "track_dirty_pages" if version >= (1, 13) else "enable_diff_snapshots"
     return {
         "snapshot_path": names.STATE,
-        "mem_backend": {"backend_type": "File", "backend_path": names.MEMORY},
+        "mem_backend": {"backend_type": "File", "backend_path": names.RESTORED_MEMORY},
         tracking: True,
         "resume_vm": True,
     }
@@ -66,7 +64,7 @@ def snapshot_request(version: Version, shape: Shape) -> dict[str, Any]:
     return {
         "snapshot_type": "Diff" if can_diff else "Full",
         "snapshot_path": _NEXT_STATE,
-        "mem_file_path": _NEXT_MEMORY,
+        "mem_file_path": names.MEMORY,
     }
 
 
@@ -82,8 +80,8 @@ def boot_requests(shape: Shape, limits: RateLimits) -> dict[str, dict[str, Any]]
     }
     network_limit = {"bandwidth": per_second(limits.network_bytes_per_second)}
     drives = {
-        f"/drives/{name}": {
-            "drive_id": name,
+        f"/drives/{Path(name).name}": {
+            "drive_id": Path(name).name,
             "path_on_host": name,
             "is_root_device": False,
             "is_read_only": name == names.TOOLS,
@@ -127,16 +125,18 @@ class Firecracker:
         self._folder = folder
         self._limits = limits
         self._version = parse_version(tools.run(folder / "firecracker", "--version"))
-        release = ".".join(map(str, self._version))
-        self.fingerprint = f"firecracker {release}, {host_fingerprint()}, {limits}"
+        # Its snapshot format, and the state that KVM keeps, change only between minor releases.
+        release = ".".join(map(str, self._version[:2]))
+        kernel = ".".join(os.uname().release.split(".")[:2])
+        self.fingerprint = f"firecracker {release}, {cpu_model()}, linux {kernel}"
+        self.limits_in_snapshots = str(limits)
 
     def prepare(self, jail: Jail, shape: Shape, snapshot: Path | None, held: ExitStack) -> Launch:
         # Firecracker attaches to the tap after it has given up root.
         os.close(linux.open_tap(wiring.TRAFFIC.tap, owner=jail.uid))
         if snapshot:
-            jail.share(snapshot / names.MEMORY, names.MEMORY)
+            jail.share_memory(layout.file_in(snapshot, layout.MEMORY))
             jail.share(snapshot / names.STATE, names.STATE)
-            (jail.folder / names.MEMORY).hardlink_to(snapshot / names.MEMORY)
         return Launch(
             [
                 str(self._folder / "jailer"),
@@ -166,19 +166,14 @@ class Firecracker:
         await _request(jail, "PATCH", "/vm", {"state": "Resumed"})
 
     async def save(self, jail: Jail, shape: Shape, folder: Path) -> None:
-        # A diff is written in place, so aimed at a reflink of the restored memory it merges with
-        # it. The file is kept, because each diff holds only what changed since the one before.
-        restored = jail.folder / names.MEMORY
-        if restored.exists():
-            await asyncio.to_thread(jail.clone, restored, _NEXT_MEMORY)
-            restored.unlink()
+        # A diff holds what changed since the last one, or since the restore, and is written in
+        # place. The memory file began as a clone of the restored memory, so it ends up whole.
         await _request(jail, "PUT", "/snapshot/create", snapshot_request(self._version, shape))
-        for source, target in ((_NEXT_MEMORY, names.MEMORY), (_NEXT_STATE, names.STATE)):
-            await asyncio.to_thread(files.reflink, jail.root / source, folder / target)
+        await asyncio.to_thread(files.reflink, jail.root / _NEXT_STATE, folder / names.STATE)
 
     async def announce_disk_size(self, jail: Jail, size_bytes: int) -> None:
-        body = {"drive_id": names.DISK, "path_on_host": names.DISK}
-        await _request(jail, "PATCH", f"/drives/{names.DISK}", body)
+        body = {"drive_id": layout.DISK, "path_on_host": names.DISK}
+        await _request(jail, "PATCH", f"/drives/{layout.DISK}", body)
 
     async def connect(self, jail: Jail) -> socket.socket:
         loop = asyncio.get_running_loop()

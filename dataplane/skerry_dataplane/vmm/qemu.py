@@ -7,6 +7,7 @@ as a security boundary.
 import asyncio
 import logging
 import os
+import re
 import socket
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -16,7 +17,7 @@ from typing import Any
 from qemu.qmp import EventListener, ExecuteError, QMPClient, QMPError
 
 from skerry.errors import printable
-from skerry_common import files, linux, tools
+from skerry_common import files, layout, linux, tools
 from skerry_dataplane import jail as names
 from skerry_dataplane.jail import Jail, connect, connect_unix
 from skerry_dataplane.vmm import tsc
@@ -26,7 +27,7 @@ from skerry_dataplane.vmm.driver import (
     RateLimits,
     Shape,
     VmmError,
-    host_fingerprint,
+    cpu_model,
 )
 from skerry_guest import wiring
 
@@ -43,6 +44,7 @@ logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL + 1)
 
 class Qemu:
     name = "qemu"
+    limits_in_snapshots = ""
     overhead_mib = _TRANSLATION_CACHE_MIB + 256
 
     # The x86-64-v2 level, which current binary wheels and Node expect.
@@ -51,16 +53,15 @@ class Qemu:
     ) -> None:
         self._limits = limits
         self._cpu = cpu
-        release = tools.run(PROGRAM, "--version").partition("\n")[0]
-        self.fingerprint = f"{release}, {cpu}, {host_fingerprint()}"
+        # A distribution's update within a minor release must not strand what is suspended.
+        release = "".join(re.findall(r"version (\d+\.\d+)", tools.run(PROGRAM, "--version")))
+        self.fingerprint = f"qemu {release}, {cpu}, {cpu_model()}"
 
     def prepare(self, jail: Jail, shape: Shape, snapshot: Path | None, held: ExitStack) -> Launch:
         if snapshot:
-            jail.clone(snapshot / names.MEMORY, names.MEMORY)
             (jail.folder / names.STATE).hardlink_to(snapshot / names.STATE)
             start = ["-incoming", "defer"]
         else:
-            jail.create(names.MEMORY, shape.memory_mib << 20)
             clock = f"tsc_early_khz={tsc.measure_khz()} tsc=reliable no_timer_check"
             start = ["-S", "-append", f"{KERNEL_ARGUMENTS} reboot=t {clock}"]
         # QEMU inherits its taps and its monitor, so it needs no right to /dev/net/tun, and a
@@ -91,12 +92,12 @@ class Qemu:
         for name in (names.DISK, names.TOOLS, *wiring.VOLUME_DRIVES):
             argv += [
                 "-drive",
-                f"id={name},file={name},format=raw,if=none,file.locking=off,werror=report,"
+                f"id={Path(name).name},file={name},format=raw,if=none,file.locking=off,werror=report,"
                 f"readonly={'on' if name == names.TOOLS else 'off'},"
                 f"throttling.bps-total={self._limits.disk_bytes_per_second},"
                 f"throttling.iops-total={self._limits.disk_operations_per_second}",
             ]
-            devices.append(f"virtio-blk-device,drive={name}")
+            devices.append(f"virtio-blk-device,drive={Path(name).name}")
         for link, descriptor in taps.items():
             argv += ["-netdev", f"tap,id={link.tap},fd={descriptor}"]
             devices.append(f"virtio-net-device,netdev={link.tap},mac={link.guest_mac}")
@@ -128,13 +129,15 @@ class Qemu:
         # QEMU writes to a file of its own: one that it had open could be changed after the save.
         written = jail.folder / f"next-{names.STATE}"
         async with _monitor(jail) as qmp:
-            with written.open("wb") as state:
-                await _migrate(qmp, "migrate", state.fileno())
+            # It will not save twice in one pause, and its devices are as they were the first time.
+            status: Any = await qmp.execute("query-status")
+            if status["status"] != "postmigrate":
+                with written.open("wb") as state:
+                    await _migrate(qmp, "migrate", state.fileno())
         await asyncio.to_thread(files.reflink, written, folder / names.STATE)
-        await asyncio.to_thread(files.reflink, jail.root / names.MEMORY, folder / names.MEMORY)
 
     async def announce_disk_size(self, jail: Jail, size_bytes: int) -> None:
-        await _execute(jail, "block_resize", {"device": names.DISK, "size": size_bytes})
+        await _execute(jail, "block_resize", {"device": layout.DISK, "size": size_bytes})
 
     async def connect(self, jail: Jail) -> socket.socket:
         with linux.in_namespace(jail.namespace):

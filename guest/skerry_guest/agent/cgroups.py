@@ -6,12 +6,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _ROOT = "/sys/fs/cgroup/skerry"
+_AGENT = f"{_ROOT}-agent"
 
 
 class Cgroups:
     def __init__(self) -> None:
-        Path(_ROOT, "agent").mkdir(parents=True)
-        self._home = os.open(f"{_ROOT}/agent/cgroup.procs", os.O_WRONLY)
+        for folder in (_ROOT, _AGENT):
+            Path(folder).mkdir()
+        self._home = os.open(f"{_AGENT}/cgroup.procs", os.O_WRONLY)
         os.write(self._home, b"0")
         self._lingering: set[str] = set()
 
@@ -41,6 +43,22 @@ class Cgroups:
                 with suppress(FileNotFoundError):
                     Path(_ROOT, candidate).rmdir()
                 self._lingering.remove(candidate)
+
+
+def cpu_microseconds() -> int:
+    """What every program but the agent has used."""
+    return sum(int((group / "cpu.stat").read_text().split()[1]) for group in _others())
+
+
+def has_processes() -> bool:
+    return any("populated 1" in (group / "cgroup.events").read_text() for group in _others())
+
+
+def _others() -> list[Path]:
+    """A container engine makes cgroups of its own, beside those of the commands."""
+    return [
+        group for group in Path(_ROOT).parent.iterdir() if group.is_dir() and str(group) != _AGENT
+    ]
 
 
 def _write(path: str, value: bytes) -> None:

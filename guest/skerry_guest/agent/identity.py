@@ -11,6 +11,7 @@ _RNDRESEEDCRNG = 0x5207
 _EXT4_IOC_RESIZE_FS = 0x40086610
 _BLKGETSIZE64 = 0x80081272
 _OWN_ADDRESS = b"127.0.1.1"
+_WOKEN_AS = "/etc/.skerry-id"
 
 
 def reseed(entropy: bytes) -> None:
@@ -25,8 +26,14 @@ def reseed(entropy: bytes) -> None:
 
 
 def set_hostname(hostname: str) -> None:
-    socket.sethostname(hostname)
+    """A sandbox that wakes as itself keeps its machine id, and any name that it gave itself."""
     name = hostname.encode()
+    with suppress(OSError), open(_WOKEN_AS, "rb", buffering=0) as woken_as:  # noqa: PTH123
+        if woken_as.read() == name:
+            if socket.gethostname() == "(none)":
+                socket.sethostname(hostname)
+            return
+    socket.sethostname(hostname)
     # An image may lack these files or have no room for them, and must wake all the same.
     with suppress(OSError):
         _overwrite("/etc/hostname", name + b"\n")
@@ -34,6 +41,7 @@ def set_hostname(hostname: str) -> None:
         with open("/etc/hosts", "rb", buffering=0) as hosts:  # noqa: PTH123
             kept = [line for line in hosts.read().splitlines() if _OWN_ADDRESS not in line.split()]
         _overwrite("/etc/hosts", b"\n".join([*kept, _OWN_ADDRESS + b"\t" + name, b""]))
+        _overwrite(_WOKEN_AS, name)
 
 
 def disk_bytes() -> int:
@@ -42,6 +50,11 @@ def disk_bytes() -> int:
         return int(struct.unpack("Q", fcntl.ioctl(descriptor, _BLKGETSIZE64, bytes(8)))[0])
     finally:
         os.close(descriptor)
+
+
+def sectors_written() -> int:
+    with open("/sys/block/vda/stat", "rb", buffering=0) as stat:  # noqa: PTH123
+        return int(stat.read().split()[6])
 
 
 def grow_root(size_bytes: int) -> None:

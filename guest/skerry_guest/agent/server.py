@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import signal
 import socket
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import aclosing, suppress
 
 from skerry_guest import protocol
-from skerry_guest.agent import identity, network, trust
+from skerry_guest.agent import cgroups, connections, identity, network, trust
 from skerry_guest.agent.cgroups import Cgroups
 from skerry_guest.agent.process import Process
 from skerry_guest.agent.spawn import Command
@@ -23,8 +24,8 @@ _MAX_VSOCK_WRITE_BYTES = 28 << 10
 
 
 class Agent:
-    def __init__(self, cgroups: Cgroups) -> None:
-        self._processes = ProcessTable(cgroups)
+    def __init__(self, groups: Cgroups) -> None:
+        self._processes = ProcessTable(groups)
         self._env: dict[str, str] = {}
         self._trust_env: dict[str, str] = {}
         self._max_write_bytes = sys.maxsize
@@ -33,6 +34,8 @@ class Agent:
             "wake": self._wake,
             "trust": self._trust,
             "env": self._set_env,
+            "flush": self._flush,
+            "idle": self._say_how_idle,
             "run": self._run,
             "attach": self._attach,
             "write": self._write,
@@ -77,7 +80,10 @@ class Agent:
     async def _wake(self, request: Frame, connection: Connection) -> None:
         identity.reseed(request.payload)
         identity.set_hostname(request.header["hostname"])
-        self._env = request.header["env"]
+        if request.header["env"] is not None:
+            self._env = request.header["env"]
+        if request.header["has_moved"]:
+            connections.reset_outward()
         if size_bytes := request.header["grow_to_bytes"]:
             # The kernel learns of the larger drive by an interrupt, a moment after the VMM does.
             while identity.disk_bytes() < size_bytes:
@@ -97,6 +103,17 @@ class Agent:
     async def _set_env(self, request: Frame, connection: Connection) -> None:
         self._env = request.header["env"]
         await connection.send({})
+
+    async def _flush(self, request: Frame, connection: Connection) -> None:
+        # In a thread, or a slow disk would hold up every command's output.
+        await asyncio.to_thread(os.sync)
+        await connection.send(
+            {"cpu": cgroups.cpu_microseconds(), "disk": identity.sectors_written()}
+        )
+
+    async def _say_how_idle(self, request: Frame, connection: Connection) -> None:
+        since = time.monotonic() - self._processes.last_exit
+        await connection.send({"seconds": 0 if cgroups.has_processes() else int(since)})
 
     async def _run(self, request: Frame, connection: Connection) -> None:
         id = request.header["process"]

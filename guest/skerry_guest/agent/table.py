@@ -1,6 +1,7 @@
 """The commands that the agent has started, and the reaping of every child."""
 
 import os
+import time
 
 from skerry_guest.agent.cgroups import Cgroups
 from skerry_guest.agent.process import Process
@@ -14,6 +15,8 @@ _MAX_FINISHED_OUTPUT_BYTES = 8 << 20
 
 class ProcessTable:
     def __init__(self, cgroups: Cgroups) -> None:
+        # Every process ends as this one's child, or before one that does.
+        self.last_exit = time.monotonic()
         self._cgroups = cgroups
         self._by_id: dict[str, Process] = {}
         self._running: dict[int, Process] = {}
@@ -55,6 +58,7 @@ class ProcessTable:
                 return
             if pid == 0:
                 return
+            self.last_exit = time.monotonic()
             if process := self._running.pop(pid, None):
                 process.finish(wait_status)
                 self._retire(process)

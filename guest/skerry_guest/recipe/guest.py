@@ -17,6 +17,8 @@ _PACKAGES = ("python3-minimal", "libpython3-stdlib", "busybox-static", "kmod", "
 _BOOT_MODULES = (
     *("virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "virtio_rng"),
     "vmw_vsock_virtio_transport",
+    # The wake call lists connections by it, and must not wait for a module to load.
+    "tcp_diag",
 )
 _LIBRARIES = "usr/lib/x86_64-linux-gnu"
 _EXTRACT_DEB = 'dpkg-deb --fsys-tarfile "$1" | tar -x --keep-directory-symlink -C "$2"'

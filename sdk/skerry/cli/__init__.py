@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from skerry.cli import audit, commands, sandboxes, secrets, stack, trace
+from skerry.cli import audit, checkpoints, commands, lifecycle, sandboxes, secrets, stack, trace
 from skerry.cli.output import complain
 from skerry.errors import SkerryError
 
@@ -18,8 +18,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (commands, sandboxes, trace, audit, stack):
+for group in (commands, sandboxes, lifecycle, trace, audit, stack):
     app.add_typer(group.app)
+app.add_typer(checkpoints.app, name="checkpoint")
 app.add_typer(secrets.app, name="secret")
 
 

@@ -14,6 +14,7 @@ import typer
 
 from skerry import Client, Process, Sandbox, SkerryError, limits
 from skerry.cli import audit, options
+from skerry.cli.creating import Creation
 from skerry.cli.output import complain
 
 # As timeout(1) and the shell have them.
@@ -35,18 +36,10 @@ NoStdin = Annotated[bool, typer.Option("--no-stdin", "-n", help="Give CMD no inp
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
+@options.taking(Creation)
 def run(
+    creation: Creation,
     command: Command,
-    name: options.Name = None,
-    template: options.Template = None,
-    vcpus: options.Vcpus = None,
-    memory: options.Memory = None,
-    disk: options.Disk = None,
-    env: options.Env = None,
-    labels: options.Labels = None,
-    allow: options.Allow = None,
-    deny: options.Deny = None,
-    secrets: options.Secrets = None,
     shell: Shell = False,
     cwd: Cwd = None,
     user: User = None,
@@ -57,10 +50,7 @@ def run(
     made: list[Sandbox] = []
 
     def create() -> Sandbox:
-        sizes = vcpus, memory, disk
-        made.append(
-            options.create_sandbox(name, template, *sizes, env, labels, allow, deny, secrets)
-        )
+        made.append(creation.create())
         return made[0]
 
     status = _run_in(create, command, shell, None, cwd, user, timeout, no_stdin)

@@ -1,14 +1,18 @@
 """Options that several commands share, and the spellings that people type into them."""
 
+import functools
+import inspect
 import os
 import re
+from collections.abc import Callable
 from fractions import Fraction
-from typing import Annotated
+from typing import Annotated, Any, Concatenate, TypeVar
 
 from typer import Argument, Option
 
-from skerry import Client, Sandbox
 from skerry.errors import InvalidArgumentError, quoted
+
+G = TypeVar("G")
 
 _MIB_PER_UNIT = {"": 1, "m": 1, "g": 1024, "t": 1024 * 1024}
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -18,6 +22,9 @@ SandboxName = Annotated[str, Argument(metavar="ID", help="A sandbox's id or name
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Name = Annotated[str | None, Option(help="A name that works wherever the id does.")]
 Template = Annotated[str | None, Option(help="The template to start from. [default: base]")]
+Cold = Annotated[
+    bool, Option("--cold", help="Boot from the checkpoint's disk, without its memory.")
+]
 Vcpus = Annotated[int | None, Option("--vcpus", "--cpus", help="Virtual CPUs. [default: 1]")]
 Memory = Annotated[str | None, Option(metavar="SIZE", help="Such as 2G. [default: 512M]")]
 Disk = Annotated[str | None, Option(metavar="SIZE", help="Such as 20G. [default: 8G]")]
@@ -40,36 +47,30 @@ Secrets = Annotated[
 ]
 
 
-def create_sandbox(
-    name: str | None,
-    template: str | None,
-    vcpus: int | None,
-    memory: str | None,
-    disk: str | None,
-    env: list[str] | None,
-    labels: list[str] | None,
-    allow: list[str] | None,
-    deny: list[str] | None,
-    secrets: list[str] | None,
-    request_id: str | None = None,
-) -> Sandbox:
+def taking(group: type[G]) -> Callable[[Callable[Concatenate[G, ...], None]], Callable[..., None]]:
+    """Gives a command a dataclass's fields as options. Its first argument is that dataclass."""
+
+    def decorate(command: Callable[Concatenate[G, ...], None]) -> Callable[..., None]:
+        shared = inspect.signature(group).parameters
+        own = list(inspect.signature(command).parameters.values())[1:]
+
+        @functools.wraps(command)
+        def call(**values: Any) -> None:
+            command(group(**{name: values.pop(name) for name in shared}), **values)
+
+        parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+        call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        call.__annotations__ = {each.name: each.annotation for each in parameters}
+        return call
+
+    return decorate
+
+
+def check_vcpus(vcpus: int | None) -> int | None:
     # The API reads 0 as "the default", which is not what someone who types it means.
     if vcpus == 0:
         raise InvalidArgumentError("--vcpus cannot be 0; give 1 or more")
-    sizes = parse_size("--memory", memory), parse_size("--disk", disk)
-    return Client().create(
-        name=name,
-        template=template,
-        vcpus=vcpus,
-        memory_mib=sizes[0],
-        disk_mib=sizes[1],
-        env=parse_env(env),
-        labels=parse_pairs("--label", labels),
-        allow=allow,
-        deny=deny,
-        secrets=secrets,
-        request_id=request_id,
-    )
+    return vcpus
 
 
 def parse_size(option: str, text: str | None) -> int | None:

@@ -34,3 +34,12 @@ def describe_vmm(vmm: str) -> str:
 
 def describe_size(mib: int) -> str:
     return f"{mib // 1024} GiB" if mib % 1024 == 0 else f"{mib} MiB"
+
+
+def describe_seconds(seconds: float) -> str:
+    """Nothing, for none."""
+    rest, text = int(seconds), ""
+    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)):
+        count, rest = divmod(rest, size)
+        text += f"{count}{unit}" if count else ""
+    return text

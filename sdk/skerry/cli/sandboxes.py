@@ -7,34 +7,32 @@ import typer
 
 from skerry import Client, SandboxInfo, SkerryError
 from skerry.cli import options
-from skerry.cli.output import complain, describe_size, describe_vmm, print_json, print_table
+from skerry.cli.creating import Creation
+from skerry.cli.output import (
+    complain,
+    describe_seconds,
+    describe_size,
+    describe_vmm,
+    print_json,
+    print_table,
+)
 from skerry.errors import InvalidArgumentError, NotFoundError
 
 app = typer.Typer()
 
 
 @app.command()
+@options.taking(Creation)
 def create(
-    name: options.Name = None,
-    template: options.Template = None,
-    vcpus: options.Vcpus = None,
-    memory: options.Memory = None,
-    disk: options.Disk = None,
-    env: options.Env = None,
-    labels: options.Labels = None,
-    allow: options.Allow = None,
-    deny: options.Deny = None,
-    secrets: options.Secrets = None,
+    creation: Creation,
     request_id: Annotated[
         str | None, typer.Option(help="A repeat with this value gives the same sandbox.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Create a sandbox, and print its id."""
-    sandbox = options.create_sandbox(
-        name, template, vcpus, memory, disk, env, labels, allow, deny, secrets, request_id
-    )
-    if sandbox.info.state != "running":
+    sandbox = creation.create(request_id)
+    if sandbox.info.state in ("failed", "deleting", "deleted"):
         raise SkerryError(
             f"that --request-id made {sandbox.id}, which is {sandbox.info.state}; use another"
         )
@@ -126,6 +124,19 @@ def _describe(info: SandboxInfo) -> dict[str, object]:
         "allow": ", ".join(info.allow),
         "deny": ", ".join(info.deny),
         "secrets": ", ".join(info.secrets),
+        "from": info.checkpoint,
+        "parent": info.parent,
+        **{
+            name: describe_seconds(seconds)
+            for name, seconds in (
+                ("pause after", info.idle.pause_after),
+                ("idle timeout", info.idle.suspend_after),
+                ("delete after", info.idle.delete_after),
+                ("lifetime", info.idle.lifetime),
+                ("checkpoint every", info.schedule.full_every),
+                ("disk checkpoint every", info.schedule.disk_every),
+            )
+        },
         "node": info.node,
         "vmm": describe_vmm(info.vmm),
         "created": f"{info.create_time.astimezone():%Y-%m-%d %H:%M:%S}",

@@ -58,11 +58,15 @@ def up(
 
 
 @app.command()
-def down() -> None:
-    """Stop the services and every VM. Running sandboxes are lost, and show as failed."""
+def down(
+    force: Annotated[
+        bool, typer.Option("--force", help="End sandboxes, and keep only their disks.")
+    ] = False,
+) -> None:
+    """Suspend the sandboxes, and stop the services."""
     from skerry_stack import operations
 
-    operations.down()
+    operations.down(force=force)
 
 
 @app.command()

@@ -22,13 +22,14 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import field_mask_pb2 as google_dot_protobuf_dot_field__mask__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from skerry.v1 import trace_pb2 as skerry_dot_v1_dot_trace__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skerry/v1/sandbox.proto\x12\tskerry.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15skerry/v1/trace.proto\"\xe7\x04\n\x07Sandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08template\x18\x03 \x01(\t\x12\r\n\x05vcpus\x18\x04 \x01(\x05\x12\x12\n\nmemory_mib\x18\x05 \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x06 \x01(\x05\x12(\n\x03\x65nv\x18\x07 \x03(\x0b\x32\x1b.skerry.v1.Sandbox.EnvEntry\x12.\n\x06labels\x18\x08 \x03(\x0b\x32\x1e.skerry.v1.Sandbox.LabelsEntry\x12\'\n\x05state\x18\t \x01(\x0e\x32\x18.skerry.v1.Sandbox.State\x12\x0f\n\x07\x66\x61ilure\x18\n \x01(\t\x12\x0c\n\x04node\x18\x0b \x01(\t\x12\x0b\n\x03vmm\x18\x0c \x01(\t\x12/\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12!\n\x06policy\x18\x0e \x01(\x0b\x32\x11.skerry.v1.Policy\x12\x0f\n\x07secrets\x18\x0f \x03(\t\x12\x0c\n\x04\x65tag\x18\x10 \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"~\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_CREATING\x10\x01\x12\x11\n\rSTATE_RUNNING\x10\x02\x12\x10\n\x0cSTATE_FAILED\x10\x03\x12\x12\n\x0eSTATE_DELETING\x10\x04\x12\x11\n\rSTATE_DELETED\x10\x05\"%\n\x06Policy\x12\r\n\x05\x61llow\x18\x01 \x03(\t\x12\x0c\n\x04\x64\x65ny\x18\x02 \x03(\t\"O\n\x14\x43reateSandboxRequest\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.skerry.v1.Sandbox\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"$\n\x11GetSandboxRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\"\xa9\x01\n\x14ListSandboxesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12;\n\x06labels\x18\x03 \x03(\x0b\x32+.skerry.v1.ListSandboxesRequest.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"W\n\x15ListSandboxesResponse\x12%\n\tsandboxes\x18\x01 \x03(\x0b\x32\x12.skerry.v1.Sandbox\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x80\x01\n\x14UpdateSandboxRequest\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.skerry.v1.Sandbox\x12/\n\x0bupdate_mask\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"R\n\x14\x44\x65leteSandboxRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x15\n\rallow_missing\x18\x03 \x01(\x08\")\n\x16GetSandboxTraceRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t2\xc2\x03\n\x0eSandboxService\x12\x44\n\rCreateSandbox\x12\x1f.skerry.v1.CreateSandboxRequest\x1a\x12.skerry.v1.Sandbox\x12>\n\nGetSandbox\x12\x1c.skerry.v1.GetSandboxRequest\x1a\x12.skerry.v1.Sandbox\x12R\n\rListSandboxes\x12\x1f.skerry.v1.ListSandboxesRequest\x1a .skerry.v1.ListSandboxesResponse\x12\x44\n\rUpdateSandbox\x12\x1f.skerry.v1.UpdateSandboxRequest\x1a\x12.skerry.v1.Sandbox\x12H\n\rDeleteSandbox\x12\x1f.skerry.v1.DeleteSandboxRequest\x1a\x16.google.protobuf.Empty\x12\x46\n\x0fGetSandboxTrace\x12!.skerry.v1.GetSandboxTraceRequest\x1a\x10.skerry.v1.Traceb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skerry/v1/sandbox.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15skerry/v1/trace.proto\"\x9d\x06\n\x07Sandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08template\x18\x03 \x01(\t\x12\r\n\x05vcpus\x18\x04 \x01(\x05\x12\x12\n\nmemory_mib\x18\x05 \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x06 \x01(\x05\x12(\n\x03\x65nv\x18\x07 \x03(\x0b\x32\x1b.skerry.v1.Sandbox.EnvEntry\x12.\n\x06labels\x18\x08 \x03(\x0b\x32\x1e.skerry.v1.Sandbox.LabelsEntry\x12\'\n\x05state\x18\t \x01(\x0e\x32\x18.skerry.v1.Sandbox.State\x12\x0f\n\x07\x66\x61ilure\x18\n \x01(\t\x12\x0c\n\x04node\x18\x0b \x01(\t\x12\x0b\n\x03vmm\x18\x0c \x01(\t\x12/\n\x0b\x63reate_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12!\n\x06policy\x18\x0e \x01(\x0b\x32\x11.skerry.v1.Policy\x12\x0f\n\x07secrets\x18\x0f \x03(\t\x12\x0c\n\x04\x65tag\x18\x10 \x01(\t\x12\x12\n\ncheckpoint\x18\x11 \x01(\t\x12#\n\x04idle\x18\x12 \x01(\x0b\x32\x15.skerry.v1.IdlePolicy\x12/\n\x08schedule\x18\x13 \x01(\x0b\x32\x1d.skerry.v1.CheckpointSchedule\x12\x0e\n\x06parent\x18\x14 \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb9\x01\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x12\n\x0eSTATE_CREATING\x10\x01\x12\x11\n\rSTATE_RUNNING\x10\x02\x12\x10\n\x0cSTATE_FAILED\x10\x03\x12\x12\n\x0eSTATE_DELETING\x10\x04\x12\x11\n\rSTATE_DELETED\x10\x05\x12\x10\n\x0cSTATE_PAUSED\x10\x06\x12\x13\n\x0fSTATE_SUSPENDED\x10\x07\x12\x12\n\x0eSTATE_RESUMING\x10\x08\"\xf9\x01\n\nIdlePolicy\x12.\n\x0bpause_after\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x30\n\rsuspend_after\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0c\x64\x65lete_after\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12+\n\x08lifetime\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x16\n\x0e\x63ount_detached\x18\x05 \x01(\x08\x12\x13\n\x0bmanual_wake\x18\x06 \x01(\x08\"\x98\x01\n\x12\x43heckpointSchedule\x12-\n\ndisk_every\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tdisk_kept\x18\x02 \x01(\x05\x12-\n\nfull_every\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x11\n\tfull_kept\x18\x04 \x01(\x05\"%\n\x06Policy\x12\r\n\x05\x61llow\x18\x01 \x03(\t\x12\x0c\n\x04\x64\x65ny\x18\x02 \x03(\t\"b\n\x14\x43reateSandboxRequest\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.skerry.v1.Sandbox\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x11\n\tcold_boot\x18\x03 \x01(\x08\"$\n\x11GetSandboxRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\"\xa9\x01\n\x14ListSandboxesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12;\n\x06labels\x18\x03 \x03(\x0b\x32+.skerry.v1.ListSandboxesRequest.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"W\n\x15ListSandboxesResponse\x12%\n\tsandboxes\x18\x01 \x03(\x0b\x32\x12.skerry.v1.Sandbox\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x80\x01\n\x14UpdateSandboxRequest\x12#\n\x07sandbox\x18\x01 \x01(\x0b\x32\x12.skerry.v1.Sandbox\x12/\n\x0bupdate_mask\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.FieldMask\x12\x12\n\nrequest_id\x18\x03 \x01(\t\":\n\x13PauseSandboxRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"<\n\x15SuspendSandboxRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\";\n\x14ResumeSandboxRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"p\n\x14RebootSandboxRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\r\n\x05vcpus\x18\x03 \x01(\x05\x12\x12\n\nmemory_mib\x18\x04 \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x05 \x01(\x05\"d\n\x16RollbackSandboxRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\ncheckpoint\x18\x03 \x01(\t\x12\x11\n\tcold_boot\x18\x04 \x01(\x08\"r\n\x12\x46orkSandboxRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x05\x12\x12\n\ncheckpoint\x18\x04 \x01(\t\x12\x14\n\x0cpass_secrets\x18\x05 \x01(\x08\"<\n\x13\x46orkSandboxResponse\x12%\n\tsandboxes\x18\x01 \x03(\x0b\x32\x12.skerry.v1.Sandbox\"R\n\x14\x44\x65leteSandboxRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x15\n\rallow_missing\x18\x03 \x01(\x08\")\n\x16GetSandboxTraceRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t2\xf2\x06\n\x0eSandboxService\x12\x44\n\rCreateSandbox\x12\x1f.skerry.v1.CreateSandboxRequest\x1a\x12.skerry.v1.Sandbox\x12>\n\nGetSandbox\x12\x1c.skerry.v1.GetSandboxRequest\x1a\x12.skerry.v1.Sandbox\x12R\n\rListSandboxes\x12\x1f.skerry.v1.ListSandboxesRequest\x1a .skerry.v1.ListSandboxesResponse\x12\x44\n\rUpdateSandbox\x12\x1f.skerry.v1.UpdateSandboxRequest\x1a\x12.skerry.v1.Sandbox\x12\x42\n\x0cPauseSandbox\x12\x1e.skerry.v1.PauseSandboxRequest\x1a\x12.skerry.v1.Sandbox\x12\x46\n\x0eSuspendSandbox\x12 .skerry.v1.SuspendSandboxRequest\x1a\x12.skerry.v1.Sandbox\x12\x44\n\rResumeSandbox\x12\x1f.skerry.v1.ResumeSandboxRequest\x1a\x12.skerry.v1.Sandbox\x12\x44\n\rRebootSandbox\x12\x1f.skerry.v1.RebootSandboxRequest\x1a\x12.skerry.v1.Sandbox\x12H\n\x0fRollbackSandbox\x12!.skerry.v1.RollbackSandboxRequest\x1a\x12.skerry.v1.Sandbox\x12L\n\x0b\x46orkSandbox\x12\x1d.skerry.v1.ForkSandboxRequest\x1a\x1e.skerry.v1.ForkSandboxResponse\x12H\n\rDeleteSandbox\x12\x1f.skerry.v1.DeleteSandboxRequest\x1a\x16.google.protobuf.Empty\x12\x46\n\x0fGetSandboxTrace\x12!.skerry.v1.GetSandboxTraceRequest\x1a\x10.skerry.v1.Traceb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,32 +42,50 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SANDBOX_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_LISTSANDBOXESREQUEST_LABELSENTRY']._loaded_options = None
   _globals['_LISTSANDBOXESREQUEST_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_SANDBOX']._serialized_start=158
-  _globals['_SANDBOX']._serialized_end=773
-  _globals['_SANDBOX_ENVENTRY']._serialized_start=556
-  _globals['_SANDBOX_ENVENTRY']._serialized_end=598
-  _globals['_SANDBOX_LABELSENTRY']._serialized_start=600
-  _globals['_SANDBOX_LABELSENTRY']._serialized_end=645
-  _globals['_SANDBOX_STATE']._serialized_start=647
-  _globals['_SANDBOX_STATE']._serialized_end=773
-  _globals['_POLICY']._serialized_start=775
-  _globals['_POLICY']._serialized_end=812
-  _globals['_CREATESANDBOXREQUEST']._serialized_start=814
-  _globals['_CREATESANDBOXREQUEST']._serialized_end=893
-  _globals['_GETSANDBOXREQUEST']._serialized_start=895
-  _globals['_GETSANDBOXREQUEST']._serialized_end=931
-  _globals['_LISTSANDBOXESREQUEST']._serialized_start=934
-  _globals['_LISTSANDBOXESREQUEST']._serialized_end=1103
-  _globals['_LISTSANDBOXESREQUEST_LABELSENTRY']._serialized_start=600
-  _globals['_LISTSANDBOXESREQUEST_LABELSENTRY']._serialized_end=645
-  _globals['_LISTSANDBOXESRESPONSE']._serialized_start=1105
-  _globals['_LISTSANDBOXESRESPONSE']._serialized_end=1192
-  _globals['_UPDATESANDBOXREQUEST']._serialized_start=1195
-  _globals['_UPDATESANDBOXREQUEST']._serialized_end=1323
-  _globals['_DELETESANDBOXREQUEST']._serialized_start=1325
-  _globals['_DELETESANDBOXREQUEST']._serialized_end=1407
-  _globals['_GETSANDBOXTRACEREQUEST']._serialized_start=1409
-  _globals['_GETSANDBOXTRACEREQUEST']._serialized_end=1450
-  _globals['_SANDBOXSERVICE']._serialized_start=1453
-  _globals['_SANDBOXSERVICE']._serialized_end=1903
+  _globals['_SANDBOX']._serialized_start=190
+  _globals['_SANDBOX']._serialized_end=987
+  _globals['_SANDBOX_ENVENTRY']._serialized_start=710
+  _globals['_SANDBOX_ENVENTRY']._serialized_end=752
+  _globals['_SANDBOX_LABELSENTRY']._serialized_start=754
+  _globals['_SANDBOX_LABELSENTRY']._serialized_end=799
+  _globals['_SANDBOX_STATE']._serialized_start=802
+  _globals['_SANDBOX_STATE']._serialized_end=987
+  _globals['_IDLEPOLICY']._serialized_start=990
+  _globals['_IDLEPOLICY']._serialized_end=1239
+  _globals['_CHECKPOINTSCHEDULE']._serialized_start=1242
+  _globals['_CHECKPOINTSCHEDULE']._serialized_end=1394
+  _globals['_POLICY']._serialized_start=1396
+  _globals['_POLICY']._serialized_end=1433
+  _globals['_CREATESANDBOXREQUEST']._serialized_start=1435
+  _globals['_CREATESANDBOXREQUEST']._serialized_end=1533
+  _globals['_GETSANDBOXREQUEST']._serialized_start=1535
+  _globals['_GETSANDBOXREQUEST']._serialized_end=1571
+  _globals['_LISTSANDBOXESREQUEST']._serialized_start=1574
+  _globals['_LISTSANDBOXESREQUEST']._serialized_end=1743
+  _globals['_LISTSANDBOXESREQUEST_LABELSENTRY']._serialized_start=754
+  _globals['_LISTSANDBOXESREQUEST_LABELSENTRY']._serialized_end=799
+  _globals['_LISTSANDBOXESRESPONSE']._serialized_start=1745
+  _globals['_LISTSANDBOXESRESPONSE']._serialized_end=1832
+  _globals['_UPDATESANDBOXREQUEST']._serialized_start=1835
+  _globals['_UPDATESANDBOXREQUEST']._serialized_end=1963
+  _globals['_PAUSESANDBOXREQUEST']._serialized_start=1965
+  _globals['_PAUSESANDBOXREQUEST']._serialized_end=2023
+  _globals['_SUSPENDSANDBOXREQUEST']._serialized_start=2025
+  _globals['_SUSPENDSANDBOXREQUEST']._serialized_end=2085
+  _globals['_RESUMESANDBOXREQUEST']._serialized_start=2087
+  _globals['_RESUMESANDBOXREQUEST']._serialized_end=2146
+  _globals['_REBOOTSANDBOXREQUEST']._serialized_start=2148
+  _globals['_REBOOTSANDBOXREQUEST']._serialized_end=2260
+  _globals['_ROLLBACKSANDBOXREQUEST']._serialized_start=2262
+  _globals['_ROLLBACKSANDBOXREQUEST']._serialized_end=2362
+  _globals['_FORKSANDBOXREQUEST']._serialized_start=2364
+  _globals['_FORKSANDBOXREQUEST']._serialized_end=2478
+  _globals['_FORKSANDBOXRESPONSE']._serialized_start=2480
+  _globals['_FORKSANDBOXRESPONSE']._serialized_end=2540
+  _globals['_DELETESANDBOXREQUEST']._serialized_start=2542
+  _globals['_DELETESANDBOXREQUEST']._serialized_end=2624
+  _globals['_GETSANDBOXTRACEREQUEST']._serialized_start=2626
+  _globals['_GETSANDBOXTRACEREQUEST']._serialized_end=2667
+  _globals['_SANDBOXSERVICE']._serialized_start=2670
+  _globals['_SANDBOXSERVICE']._serialized_end=3552
 # @@protoc_insertion_point(module_scope)

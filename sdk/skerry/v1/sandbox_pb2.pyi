@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import field_mask_pb2 as _field_mask_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
@@ -45,6 +46,12 @@ class Sandbox(_message.Message):
         """Being removed from its node."""
         STATE_DELETED: Sandbox._State.ValueType  # 5
         """Gone. Only a repeated create returns this."""
+        STATE_PAUSED: Sandbox._State.ValueType  # 6
+        """Stopped, with its memory on its node."""
+        STATE_SUSPENDED: Sandbox._State.ValueType  # 7
+        """Durable in the object store, with no VM."""
+        STATE_RESUMING: Sandbox._State.ValueType  # 8
+        """Getting a new VM, for a resume, a rollback or a reboot."""
 
     class State(_State, metaclass=_StateEnumTypeWrapper):
         """Where a sandbox is in its life."""
@@ -61,6 +68,12 @@ class Sandbox(_message.Message):
     """Being removed from its node."""
     STATE_DELETED: Sandbox.State.ValueType  # 5
     """Gone. Only a repeated create returns this."""
+    STATE_PAUSED: Sandbox.State.ValueType  # 6
+    """Stopped, with its memory on its node."""
+    STATE_SUSPENDED: Sandbox.State.ValueType  # 7
+    """Durable in the object store, with no VM."""
+    STATE_RESUMING: Sandbox.State.ValueType  # 8
+    """Getting a new VM, for a resume, a rollback or a reboot."""
 
     @_typing.final
     class EnvEntry(_message.Message):
@@ -118,6 +131,10 @@ class Sandbox(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
     ETAG_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    IDLE_FIELD_NUMBER: _builtins.int
+    SCHEDULE_FIELD_NUMBER: _builtins.int
+    PARENT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Output only. Starts with `sbx-`, and is also the guest's hostname."""
     name: _builtins.str
@@ -140,6 +157,12 @@ class Sandbox(_message.Message):
     """Output only. `firecracker`, or `qemu`, which is emulated and is not a security boundary."""
     etag: _builtins.str
     """Changes with each update. An update that gives it fails with ABORTED if it is out of date."""
+    checkpoint: _builtins.str
+    """A checkpoint's id or name, to start from instead of a template. The sandbox gets its sizes and
+    variables, and not its policy or secrets.
+    """
+    parent: _builtins.str
+    """Output only. The id of the sandbox that it was forked from."""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Environment variables for every command. The guest can read them, so they are not for secrets."""
@@ -160,6 +183,14 @@ class Sandbox(_message.Message):
     def secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the secrets that its requests are given. A secret does not itself allow a host."""
 
+    @_builtins.property
+    def idle(self) -> Global___IdlePolicy:
+        """What happens while it is not used."""
+
+    @_builtins.property
+    def schedule(self) -> Global___CheckpointSchedule:
+        """The checkpoints that are taken of it unasked. The default is none."""
+
     def __init__(
         self,
         *,
@@ -179,14 +210,109 @@ class Sandbox(_message.Message):
         policy: Global___Policy | None = ...,
         secrets: _abc.Iterable[_builtins.str] | None = ...,
         etag: _builtins.str = ...,
+        checkpoint: _builtins.str = ...,
+        idle: Global___IdlePolicy | None = ...,
+        schedule: Global___CheckpointSchedule | None = ...,
+        parent: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "policy", b"policy"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "idle", b"idle", "policy", b"policy", "schedule", b"schedule"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "disk_mib", b"disk_mib", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "policy", b"policy", "secrets", b"secrets", "state", b"state", "template", b"template", "vcpus", b"vcpus", "vmm", b"vmm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "create_time", b"create_time", "disk_mib", b"disk_mib", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "idle", b"idle", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "parent", b"parent", "policy", b"policy", "schedule", b"schedule", "secrets", b"secrets", "state", b"state", "template", b"template", "vcpus", b"vcpus", "vmm", b"vmm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Sandbox: _TypeAlias = Sandbox  # noqa: Y015
+
+@_typing.final
+class IdlePolicy(_message.Message):
+    """Each time is whole seconds without activity, and 0 means never. Activity is a call about the
+    inside of the sandbox, for as long as it lasts, or a change of state that a caller asked for.
+    Reading its status is not.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAUSE_AFTER_FIELD_NUMBER: _builtins.int
+    SUSPEND_AFTER_FIELD_NUMBER: _builtins.int
+    DELETE_AFTER_FIELD_NUMBER: _builtins.int
+    LIFETIME_FIELD_NUMBER: _builtins.int
+    COUNT_DETACHED_FIELD_NUMBER: _builtins.int
+    MANUAL_WAKE_FIELD_NUMBER: _builtins.int
+    count_detached: _builtins.bool
+    """Counts a running process as activity even if no caller is attached to it."""
+    manual_wake: _builtins.bool
+    """Refuses a command while it is paused or suspended, instead of resuming it first."""
+    @_builtins.property
+    def pause_after(self) -> _duration_pb2.Duration:
+        """The default is never."""
+
+    @_builtins.property
+    def suspend_after(self) -> _duration_pb2.Duration:
+        """The default is 6 hours."""
+
+    @_builtins.property
+    def delete_after(self) -> _duration_pb2.Duration:
+        """The default is never."""
+
+    @_builtins.property
+    def lifetime(self) -> _duration_pb2.Duration:
+        """It is deleted this long after its create, however busy it is. The default is never."""
+
+    def __init__(
+        self,
+        *,
+        pause_after: _duration_pb2.Duration | None = ...,
+        suspend_after: _duration_pb2.Duration | None = ...,
+        delete_after: _duration_pb2.Duration | None = ...,
+        lifetime: _duration_pb2.Duration | None = ...,
+        count_detached: _builtins.bool = ...,
+        manual_wake: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["delete_after", b"delete_after", "lifetime", b"lifetime", "pause_after", b"pause_after", "suspend_after", b"suspend_after"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count_detached", b"count_detached", "delete_after", b"delete_after", "lifetime", b"lifetime", "manual_wake", b"manual_wake", "pause_after", b"pause_after", "suspend_after", b"suspend_after"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___IdlePolicy: _TypeAlias = IdlePolicy  # noqa: Y015
+
+@_typing.final
+class CheckpointSchedule(_message.Message):
+    """A checkpoint is due only while the sandbox runs, and is skipped if nothing has changed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DISK_EVERY_FIELD_NUMBER: _builtins.int
+    DISK_KEPT_FIELD_NUMBER: _builtins.int
+    FULL_EVERY_FIELD_NUMBER: _builtins.int
+    FULL_KEPT_FIELD_NUMBER: _builtins.int
+    disk_kept: _builtins.int
+    """How many of those are kept. The default is 12."""
+    full_kept: _builtins.int
+    """How many of those are kept. The default is 3."""
+    @_builtins.property
+    def disk_every(self) -> _duration_pb2.Duration:
+        """The time between disk-only checkpoints, or 0 for none."""
+
+    @_builtins.property
+    def full_every(self) -> _duration_pb2.Duration:
+        """The time between full checkpoints, or 0 for none."""
+
+    def __init__(
+        self,
+        *,
+        disk_every: _duration_pb2.Duration | None = ...,
+        disk_kept: _builtins.int = ...,
+        full_every: _duration_pb2.Duration | None = ...,
+        full_kept: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["disk_every", b"disk_every", "full_every", b"full_every"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_every", b"disk_every", "disk_kept", b"disk_kept", "full_every", b"full_every", "full_kept", b"full_kept"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckpointSchedule: _TypeAlias = CheckpointSchedule  # noqa: Y015
 
 @_typing.final
 class Policy(_message.Message):
@@ -232,8 +358,11 @@ class CreateSandboxRequest(_message.Message):
 
     SANDBOX_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    COLD_BOOT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Optional. A repeat with the same value returns the same sandbox, unless the first call failed."""
+    cold_boot: _builtins.bool
+    """Boots from the checkpoint's disk and leaves its memory. Other vCPUs or memory need this."""
     @_builtins.property
     def sandbox(self) -> Global___Sandbox:
         """The sandbox to create. Every field has a default, and output-only fields are ignored."""
@@ -243,10 +372,11 @@ class CreateSandboxRequest(_message.Message):
         *,
         sandbox: Global___Sandbox | None = ...,
         request_id: _builtins.str = ...,
+        cold_boot: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold_boot", b"cold_boot", "request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -371,7 +501,7 @@ class UpdateSandboxRequest(_message.Message):
 
     @_builtins.property
     def update_mask(self) -> _field_mask_pb2.FieldMask:
-        """`policy`, `secrets` or both. The default is those of them that are set in `sandbox`."""
+        """Any of `policy`, `secrets`, `idle` and `schedule`. The default is those that are set."""
 
     def __init__(
         self,
@@ -387,6 +517,218 @@ class UpdateSandboxRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UpdateSandboxRequest: _TypeAlias = UpdateSandboxRequest  # noqa: Y015
+
+@_typing.final
+class PauseSandboxRequest(_message.Message):
+    """The request of PauseSandbox."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    request_id: _builtins.str
+    """Optional. A repeat with the same value, within a day, is carried out once."""
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PauseSandboxRequest: _TypeAlias = PauseSandboxRequest  # noqa: Y015
+
+@_typing.final
+class SuspendSandboxRequest(_message.Message):
+    """The request of SuspendSandbox."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    request_id: _builtins.str
+    """Optional. A repeat with the same value, within a day, is carried out once."""
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SuspendSandboxRequest: _TypeAlias = SuspendSandboxRequest  # noqa: Y015
+
+@_typing.final
+class ResumeSandboxRequest(_message.Message):
+    """The request of ResumeSandbox."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    request_id: _builtins.str
+    """Optional. A repeat with the same value, within a day, is carried out once."""
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeSandboxRequest: _TypeAlias = ResumeSandboxRequest  # noqa: Y015
+
+@_typing.final
+class RebootSandboxRequest(_message.Message):
+    """The request of RebootSandbox."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    VCPUS_FIELD_NUMBER: _builtins.int
+    MEMORY_MIB_FIELD_NUMBER: _builtins.int
+    DISK_MIB_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    request_id: _builtins.str
+    """Optional. A repeat with the same value, within a day, is carried out once."""
+    vcpus: _builtins.int
+    """Optional. A new number of virtual CPUs."""
+    memory_mib: _builtins.int
+    """Optional. A new size of memory."""
+    disk_mib: _builtins.int
+    """Optional. A larger disk."""
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        vcpus: _builtins.int = ...,
+        memory_mib: _builtins.int = ...,
+        disk_mib: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_mib", b"disk_mib", "memory_mib", b"memory_mib", "request_id", b"request_id", "sandbox", b"sandbox", "vcpus", b"vcpus"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RebootSandboxRequest: _TypeAlias = RebootSandboxRequest  # noqa: Y015
+
+@_typing.final
+class RollbackSandboxRequest(_message.Message):
+    """The request of RollbackSandbox."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    COLD_BOOT_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    request_id: _builtins.str
+    """Optional. A repeat with the same value, within a day, is carried out once."""
+    checkpoint: _builtins.str
+    """The id or name of one of its checkpoints."""
+    cold_boot: _builtins.bool
+    """Boots from the checkpoint's disk and leaves its memory."""
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        checkpoint: _builtins.str = ...,
+        cold_boot: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "cold_boot", b"cold_boot", "request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RollbackSandboxRequest: _TypeAlias = RollbackSandboxRequest  # noqa: Y015
+
+@_typing.final
+class ForkSandboxRequest(_message.Message):
+    """The request of ForkSandbox."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    PASS_SECRETS_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    request_id: _builtins.str
+    """Optional. A repeat with the same value, within a day, is carried out once."""
+    count: _builtins.int
+    """How many copies. The default is 1."""
+    checkpoint: _builtins.str
+    """Optional. The id or name of one of its checkpoints, to copy instead of its present state."""
+    pass_secrets: _builtins.bool
+    """Gives each copy the secrets that are the sandbox's own. Attached ones always pass on."""
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        count: _builtins.int = ...,
+        checkpoint: _builtins.str = ...,
+        pass_secrets: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "count", b"count", "pass_secrets", b"pass_secrets", "request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForkSandboxRequest: _TypeAlias = ForkSandboxRequest  # noqa: Y015
+
+@_typing.final
+class ForkSandboxResponse(_message.Message):
+    """The response of ForkSandbox."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOXES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sandbox]:
+        """Each has the parent's policy, labels, idle policy and schedule, and no name."""
+
+    def __init__(
+        self,
+        *,
+        sandboxes: _abc.Iterable[Global___Sandbox] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandboxes", b"sandboxes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ForkSandboxResponse: _TypeAlias = ForkSandboxResponse  # noqa: Y015
 
 @_typing.final
 class DeleteSandboxRequest(_message.Message):

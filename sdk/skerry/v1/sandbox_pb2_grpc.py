@@ -28,7 +28,8 @@ if _version_not_supported:
 
 
 class SandboxServiceStub:
-    """Creates, finds and deletes sandboxes in the project of the caller's API key.
+    """The sandboxes of the project of the caller's API key. Changes to one sandbox take turns, and
+    asking for the state that it is in already succeeds.
 
     Every call in this package carries the metadata `authorization: Bearer KEY`. A failed call has
     a `google.rpc.ErrorInfo` in its status details, whose reason is stable and whose domain is
@@ -61,6 +62,36 @@ class SandboxServiceStub:
                 request_serializer=skerry_dot_v1_dot_sandbox__pb2.UpdateSandboxRequest.SerializeToString,
                 response_deserializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
                 _registered_method=True)
+        self.PauseSandbox = channel.unary_unary(
+                '/skerry.v1.SandboxService/PauseSandbox',
+                request_serializer=skerry_dot_v1_dot_sandbox__pb2.PauseSandboxRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+                _registered_method=True)
+        self.SuspendSandbox = channel.unary_unary(
+                '/skerry.v1.SandboxService/SuspendSandbox',
+                request_serializer=skerry_dot_v1_dot_sandbox__pb2.SuspendSandboxRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+                _registered_method=True)
+        self.ResumeSandbox = channel.unary_unary(
+                '/skerry.v1.SandboxService/ResumeSandbox',
+                request_serializer=skerry_dot_v1_dot_sandbox__pb2.ResumeSandboxRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+                _registered_method=True)
+        self.RebootSandbox = channel.unary_unary(
+                '/skerry.v1.SandboxService/RebootSandbox',
+                request_serializer=skerry_dot_v1_dot_sandbox__pb2.RebootSandboxRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+                _registered_method=True)
+        self.RollbackSandbox = channel.unary_unary(
+                '/skerry.v1.SandboxService/RollbackSandbox',
+                request_serializer=skerry_dot_v1_dot_sandbox__pb2.RollbackSandboxRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+                _registered_method=True)
+        self.ForkSandbox = channel.unary_unary(
+                '/skerry.v1.SandboxService/ForkSandbox',
+                request_serializer=skerry_dot_v1_dot_sandbox__pb2.ForkSandboxRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_sandbox__pb2.ForkSandboxResponse.FromString,
+                _registered_method=True)
         self.DeleteSandbox = channel.unary_unary(
                 '/skerry.v1.SandboxService/DeleteSandbox',
                 request_serializer=skerry_dot_v1_dot_sandbox__pb2.DeleteSandboxRequest.SerializeToString,
@@ -74,7 +105,8 @@ class SandboxServiceStub:
 
 
 class SandboxServiceServicer:
-    """Creates, finds and deletes sandboxes in the project of the caller's API key.
+    """The sandboxes of the project of the caller's API key. Changes to one sandbox take turns, and
+    asking for the state that it is in already succeeds.
 
     Every call in this package carries the metadata `authorization: Bearer KEY`. A failed call has
     a `google.rpc.ErrorInfo` in its status details, whose reason is stable and whose domain is
@@ -103,8 +135,50 @@ class SandboxServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def UpdateSandbox(self, request, context):
-        """Replaces a sandbox's policy, its secrets or both. It returns when they are in force, and the
-        connections that are no longer allowed are closed.
+        """Replaces a sandbox's policy, secrets, idle policy or schedule. It returns when they are in
+        force, and the connections that are no longer allowed are closed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseSandbox(self, request, context):
+        """Stops a sandbox's CPUs. Its memory stays on its node, and nothing durable is promised.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SuspendSandbox(self, request, context):
+        """Makes a sandbox's memory and disk durable in the object store, and releases its VM.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeSandbox(self, request, context):
+        """Lets a paused or suspended sandbox run on, with its processes intact.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RebootSandbox(self, request, context):
+        """Boots a sandbox from its disk, also one that has failed. Its processes are lost.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RollbackSandbox(self, request, context):
+        """Returns a sandbox to one of its checkpoints. Its policy and secrets stay as they are now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ForkSandbox(self, request, context):
+        """Makes running copies of a sandbox: all that are asked for, or none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -147,6 +221,36 @@ def add_SandboxServiceServicer_to_server(servicer, server):
                     request_deserializer=skerry_dot_v1_dot_sandbox__pb2.UpdateSandboxRequest.FromString,
                     response_serializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
             ),
+            'PauseSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseSandbox,
+                    request_deserializer=skerry_dot_v1_dot_sandbox__pb2.PauseSandboxRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
+            ),
+            'SuspendSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.SuspendSandbox,
+                    request_deserializer=skerry_dot_v1_dot_sandbox__pb2.SuspendSandboxRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
+            ),
+            'ResumeSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeSandbox,
+                    request_deserializer=skerry_dot_v1_dot_sandbox__pb2.ResumeSandboxRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
+            ),
+            'RebootSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.RebootSandbox,
+                    request_deserializer=skerry_dot_v1_dot_sandbox__pb2.RebootSandboxRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
+            ),
+            'RollbackSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.RollbackSandbox,
+                    request_deserializer=skerry_dot_v1_dot_sandbox__pb2.RollbackSandboxRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
+            ),
+            'ForkSandbox': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForkSandbox,
+                    request_deserializer=skerry_dot_v1_dot_sandbox__pb2.ForkSandboxRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_sandbox__pb2.ForkSandboxResponse.SerializeToString,
+            ),
             'DeleteSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteSandbox,
                     request_deserializer=skerry_dot_v1_dot_sandbox__pb2.DeleteSandboxRequest.FromString,
@@ -166,7 +270,8 @@ def add_SandboxServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class SandboxService:
-    """Creates, finds and deletes sandboxes in the project of the caller's API key.
+    """The sandboxes of the project of the caller's API key. Changes to one sandbox take turns, and
+    asking for the state that it is in already succeeds.
 
     Every call in this package carries the metadata `authorization: Bearer KEY`. A failed call has
     a `google.rpc.ErrorInfo` in its status details, whose reason is stable and whose domain is
@@ -271,6 +376,168 @@ class SandboxService:
             '/skerry.v1.SandboxService/UpdateSandbox',
             skerry_dot_v1_dot_sandbox__pb2.UpdateSandboxRequest.SerializeToString,
             skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.SandboxService/PauseSandbox',
+            skerry_dot_v1_dot_sandbox__pb2.PauseSandboxRequest.SerializeToString,
+            skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SuspendSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.SandboxService/SuspendSandbox',
+            skerry_dot_v1_dot_sandbox__pb2.SuspendSandboxRequest.SerializeToString,
+            skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.SandboxService/ResumeSandbox',
+            skerry_dot_v1_dot_sandbox__pb2.ResumeSandboxRequest.SerializeToString,
+            skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RebootSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.SandboxService/RebootSandbox',
+            skerry_dot_v1_dot_sandbox__pb2.RebootSandboxRequest.SerializeToString,
+            skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RollbackSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.SandboxService/RollbackSandbox',
+            skerry_dot_v1_dot_sandbox__pb2.RollbackSandboxRequest.SerializeToString,
+            skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForkSandbox(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.SandboxService/ForkSandbox',
+            skerry_dot_v1_dot_sandbox__pb2.ForkSandboxRequest.SerializeToString,
+            skerry_dot_v1_dot_sandbox__pb2.ForkSandboxResponse.FromString,
             options,
             channel_credentials,
             insecure,

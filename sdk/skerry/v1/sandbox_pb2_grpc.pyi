@@ -29,7 +29,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class SandboxServiceStub:
-    """Creates, finds and deletes sandboxes in the project of the caller's API key.
+    """The sandboxes of the project of the caller's API key. Changes to one sandbox take turns, and
+    asking for the state that it is in already succeeds.
 
     Every call in this package carries the metadata `authorization: Bearer KEY`. A failed call has
     a `google.rpc.ErrorInfo` in its status details, whose reason is stable and whose domain is
@@ -47,9 +48,21 @@ class SandboxServiceStub:
     ListSandboxes: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ListSandboxesRequest, _sandbox_pb2.ListSandboxesResponse]
     """Lists the sandboxes that have not been deleted, newest first."""
     UpdateSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.UpdateSandboxRequest, _sandbox_pb2.Sandbox]
-    """Replaces a sandbox's policy, its secrets or both. It returns when they are in force, and the
-    connections that are no longer allowed are closed.
+    """Replaces a sandbox's policy, secrets, idle policy or schedule. It returns when they are in
+    force, and the connections that are no longer allowed are closed.
     """
+    PauseSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.PauseSandboxRequest, _sandbox_pb2.Sandbox]
+    """Stops a sandbox's CPUs. Its memory stays on its node, and nothing durable is promised."""
+    SuspendSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.SuspendSandboxRequest, _sandbox_pb2.Sandbox]
+    """Makes a sandbox's memory and disk durable in the object store, and releases its VM."""
+    ResumeSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ResumeSandboxRequest, _sandbox_pb2.Sandbox]
+    """Lets a paused or suspended sandbox run on, with its processes intact."""
+    RebootSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.RebootSandboxRequest, _sandbox_pb2.Sandbox]
+    """Boots a sandbox from its disk, also one that has failed. Its processes are lost."""
+    RollbackSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.RollbackSandboxRequest, _sandbox_pb2.Sandbox]
+    """Returns a sandbox to one of its checkpoints. Its policy and secrets stay as they are now."""
+    ForkSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ForkSandboxRequest, _sandbox_pb2.ForkSandboxResponse]
+    """Makes running copies of a sandbox: all that are asked for, or none."""
     DeleteSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.DeleteSandboxRequest, _empty_pb2.Empty]
     """Ends a sandbox and destroys its disk, and returns when both are gone."""
     GetSandboxTrace: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxTraceRequest, _trace_pb2.Trace]
@@ -57,7 +70,8 @@ class SandboxServiceStub:
 
 @_typing.type_check_only
 class SandboxServiceAsyncStub(SandboxServiceStub):
-    """Creates, finds and deletes sandboxes in the project of the caller's API key.
+    """The sandboxes of the project of the caller's API key. Changes to one sandbox take turns, and
+    asking for the state that it is in already succeeds.
 
     Every call in this package carries the metadata `authorization: Bearer KEY`. A failed call has
     a `google.rpc.ErrorInfo` in its status details, whose reason is stable and whose domain is
@@ -72,16 +86,29 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     ListSandboxes: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ListSandboxesRequest, _sandbox_pb2.ListSandboxesResponse]  # type: ignore[assignment]
     """Lists the sandboxes that have not been deleted, newest first."""
     UpdateSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.UpdateSandboxRequest, _sandbox_pb2.Sandbox]  # type: ignore[assignment]
-    """Replaces a sandbox's policy, its secrets or both. It returns when they are in force, and the
-    connections that are no longer allowed are closed.
+    """Replaces a sandbox's policy, secrets, idle policy or schedule. It returns when they are in
+    force, and the connections that are no longer allowed are closed.
     """
+    PauseSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.PauseSandboxRequest, _sandbox_pb2.Sandbox]  # type: ignore[assignment]
+    """Stops a sandbox's CPUs. Its memory stays on its node, and nothing durable is promised."""
+    SuspendSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.SuspendSandboxRequest, _sandbox_pb2.Sandbox]  # type: ignore[assignment]
+    """Makes a sandbox's memory and disk durable in the object store, and releases its VM."""
+    ResumeSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ResumeSandboxRequest, _sandbox_pb2.Sandbox]  # type: ignore[assignment]
+    """Lets a paused or suspended sandbox run on, with its processes intact."""
+    RebootSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.RebootSandboxRequest, _sandbox_pb2.Sandbox]  # type: ignore[assignment]
+    """Boots a sandbox from its disk, also one that has failed. Its processes are lost."""
+    RollbackSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.RollbackSandboxRequest, _sandbox_pb2.Sandbox]  # type: ignore[assignment]
+    """Returns a sandbox to one of its checkpoints. Its policy and secrets stay as they are now."""
+    ForkSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ForkSandboxRequest, _sandbox_pb2.ForkSandboxResponse]  # type: ignore[assignment]
+    """Makes running copies of a sandbox: all that are asked for, or none."""
     DeleteSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.DeleteSandboxRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Ends a sandbox and destroys its disk, and returns when both are gone."""
     GetSandboxTrace: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxTraceRequest, _trace_pb2.Trace]  # type: ignore[assignment]
     """Returns the trace of a sandbox's create. By id, it works after the sandbox is deleted."""
 
 class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Creates, finds and deletes sandboxes in the project of the caller's API key.
+    """The sandboxes of the project of the caller's API key. Changes to one sandbox take turns, and
+    asking for the state that it is in already succeeds.
 
     Every call in this package carries the metadata `authorization: Bearer KEY`. A failed call has
     a `google.rpc.ErrorInfo` in its status details, whose reason is stable and whose domain is
@@ -118,9 +145,57 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.UpdateSandboxRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.Sandbox, _abc.Awaitable[_sandbox_pb2.Sandbox]]:
-        """Replaces a sandbox's policy, its secrets or both. It returns when they are in force, and the
-        connections that are no longer allowed are closed.
+        """Replaces a sandbox's policy, secrets, idle policy or schedule. It returns when they are in
+        force, and the connections that are no longer allowed are closed.
         """
+
+    @_abc_1.abstractmethod
+    def PauseSandbox(
+        self,
+        request: _sandbox_pb2.PauseSandboxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.Sandbox, _abc.Awaitable[_sandbox_pb2.Sandbox]]:
+        """Stops a sandbox's CPUs. Its memory stays on its node, and nothing durable is promised."""
+
+    @_abc_1.abstractmethod
+    def SuspendSandbox(
+        self,
+        request: _sandbox_pb2.SuspendSandboxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.Sandbox, _abc.Awaitable[_sandbox_pb2.Sandbox]]:
+        """Makes a sandbox's memory and disk durable in the object store, and releases its VM."""
+
+    @_abc_1.abstractmethod
+    def ResumeSandbox(
+        self,
+        request: _sandbox_pb2.ResumeSandboxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.Sandbox, _abc.Awaitable[_sandbox_pb2.Sandbox]]:
+        """Lets a paused or suspended sandbox run on, with its processes intact."""
+
+    @_abc_1.abstractmethod
+    def RebootSandbox(
+        self,
+        request: _sandbox_pb2.RebootSandboxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.Sandbox, _abc.Awaitable[_sandbox_pb2.Sandbox]]:
+        """Boots a sandbox from its disk, also one that has failed. Its processes are lost."""
+
+    @_abc_1.abstractmethod
+    def RollbackSandbox(
+        self,
+        request: _sandbox_pb2.RollbackSandboxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.Sandbox, _abc.Awaitable[_sandbox_pb2.Sandbox]]:
+        """Returns a sandbox to one of its checkpoints. Its policy and secrets stay as they are now."""
+
+    @_abc_1.abstractmethod
+    def ForkSandbox(
+        self,
+        request: _sandbox_pb2.ForkSandboxRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.ForkSandboxResponse, _abc.Awaitable[_sandbox_pb2.ForkSandboxResponse]]:
+        """Makes running copies of a sandbox: all that are asked for, or none."""
 
     @_abc_1.abstractmethod
     def DeleteSandbox(

@@ -9,6 +9,8 @@ from skerry.internal.v1.credential_pb2_grpc import CredentialServiceStub
 from skerry.v1 import (
     audit_pb2,
     audit_pb2_grpc,
+    checkpoint_pb2,
+    checkpoint_pb2_grpc,
     node_pb2,
     node_pb2_grpc,
     process_pb2,
@@ -21,6 +23,7 @@ from skerry_common import serving, tls
 from skerry_common.calling import dial
 from skerry_services.api.audit_servicer import AuditServicer
 from skerry_services.api.auth import authenticate
+from skerry_services.api.checkpoint_servicer import CheckpointServicer
 from skerry_services.api.intents import Intents
 from skerry_services.api.relay import Relay
 from skerry_services.api.secret_servicer import SecretServicer
@@ -29,7 +32,15 @@ from skerry_store.database import open_database
 
 SERVICE_NAMES = [
     service.full_name
-    for module in (sandbox_pb2, process_pb2, secret_pb2, audit_pb2, node_pb2, health_pb2)
+    for module in (
+        sandbox_pb2,
+        process_pb2,
+        checkpoint_pb2,
+        secret_pb2,
+        audit_pb2,
+        node_pb2,
+        health_pb2,
+    )
     for service in module.DESCRIPTOR.services_by_name.values()
 ]
 
@@ -41,11 +52,13 @@ async def main(service: serving.Service) -> None:
     )
     intents = Intents(database, ControllerServiceStub(dial(layout.address("controller"))))
     credential = CredentialServiceStub(dial(layout.address("credential")))
-    relay = Relay(database, tls.Identity.read(layout.state("api")))
+    relay = Relay(database, intents, tls.Identity.read(layout.state("api")))
 
     def register(server: grpc.aio.Server) -> None:
-        sandboxes = SandboxServicer(database, intents, settings.egress_profiles)
+        sandboxes = SandboxServicer(database, intents, credential, settings.egress_profiles)
         sandbox_pb2_grpc.add_SandboxServiceServicer_to_server(sandboxes, server)
+        checkpoints = CheckpointServicer(database, intents)
+        checkpoint_pb2_grpc.add_CheckpointServiceServicer_to_server(checkpoints, server)
         secrets = SecretServicer(database, intents, credential)
         secret_pb2_grpc.add_SecretServiceServicer_to_server(secrets, server)
         audit_pb2_grpc.add_AuditServiceServicer_to_server(AuditServicer(database), server)

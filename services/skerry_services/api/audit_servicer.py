@@ -5,13 +5,13 @@ from skerry import limits
 from skerry.errors import InvalidArgumentError
 from skerry.v1 import audit_pb2 as pb
 from skerry.v1 import audit_pb2_grpc
-from skerry_common import hostnames, ids
+from skerry_common import hostnames
 from skerry_common.interceptor import Context
 from skerry_common.validation import check_range
 from skerry_services.api import requests
 from skerry_services.api.auth import caller
 from skerry_services.api.paging import Page
-from skerry_store import audit, sandboxes
+from skerry_store import audit
 from skerry_store.database import Database
 
 _POLL_SECONDS = 0.25
@@ -49,8 +49,7 @@ class AuditServicer(audit_pb2_grpc.AuditServiceServicer):
 
     async def _settle(self, wanted: pb.AuditFilter) -> pb.AuditFilter:
         """Spells each part as the records do."""
-        if wanted.sandbox and not ids.has_form(sandboxes.ID_PREFIX, wanted.sandbox):
-            wanted.sandbox = (await requests.find_sandbox(self._database, wanted.sandbox)).id
+        wanted.sandbox = await requests.sandbox_id(self._database, wanted.sandbox)
         wanted.host = hostnames.canonical(wanted.host.strip()) or wanted.host.strip()
         wanted.secret = wanted.secret.strip().lower()
         check_range("since in seconds", wanted.since.seconds, 0, _LAST_SECOND)

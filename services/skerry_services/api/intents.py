@@ -1,20 +1,34 @@
 """Changes to sandboxes: record the intent, have the controller act on it, read how it went."""
 
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from skerry import errors
-from skerry.internal.v1.controller_pb2 import ReconcileSandboxRequest
+from skerry.internal.v1.controller_pb2 import CollectGarbageRequest, ReconcileSandboxRequest
 from skerry.v1.audit_pb2 import AuditRecord
 from skerry_common.calling import call
-from skerry_store import audit, receipts, sandboxes, secrets
+from skerry_common.validation import check_request_id
+from skerry_store import audit, lifecycle, operations, receipts, sandboxes, secrets
 from skerry_store.database import Database
 from skerry_store.keys import Caller
-from skerry_store.lifecycle import State
-from skerry_store.sandboxes import Sandbox, Spec
+from skerry_store.lifecycle import State, Verb
+from skerry_store.operations import Arguments
+from skerry_store.sandboxes import Heads, Sandbox, Spec
 
 if TYPE_CHECKING:
     from skerry.internal.v1.controller_pb2_grpc import ControllerServiceAsyncStub
+
+
+@dataclass
+class Change:
+    """An update. What is None, or is not in `timers`, stays as it is."""
+
+    etag: str
+    allow: list[str] | None = None
+    deny: list[str] | None = None
+    secrets: list[str] | None = None
+    timers: dict[str, Any] = field(default_factory=dict)
 
 
 class Intents:
@@ -22,23 +36,19 @@ class Intents:
         self._database = database
         self._controller = controller
 
-    async def record_create(self, caller: Caller, spec: Spec, request_id: str) -> tuple[str, bool]:
+    async def record_create(
+        self, caller: Caller, spec: Spec, heads: Heads, request_id: str
+    ) -> tuple[str, bool]:
         """Returns the sandbox's id, and whether this call is the one that recorded it."""
         await self._check_secrets(caller, None, spec.secrets)
         while True:
-            if id := await sandboxes.insert(self._database, caller, spec, request_id):
+            if id := await sandboxes.insert(self._database, caller, spec, heads, request_id):
                 return id, True
             if earlier := await sandboxes.created_by(self._database, caller, request_id):
-                was = earlier.spec
-                # What it was created with is not kept through an update.
-                if earlier.egress_version > 1:
-                    was = replace(was, allow=spec.allow, deny=spec.deny, secrets=spec.secrets)
-                if was != spec:
-                    raise errors.InvalidArgumentError(
-                        f"request_id {errors.quoted(request_id)} created sandbox {earlier.id} "
-                        "with other values; use a new one",
-                        "REQUEST_ID_REUSED",
-                    )
+                # What it was created with is not kept through an update or a reboot.
+                is_as_created = earlier.egress_version == 1 and earlier.generation <= 1
+                if is_as_created and earlier.spec != spec:
+                    raise _reused(request_id, f"created sandbox {earlier.id} with other values")
                 return earlier.id, False
             if spec.name and await sandboxes.find(self._database, caller, spec.name):
                 raise errors.AlreadyExistsError(
@@ -61,45 +71,80 @@ class Intents:
         return sandbox
 
     async def update(
-        self,
-        caller: Caller,
-        sandbox: Sandbox,
-        policy: tuple[list[str], list[str]] | None,
-        names: list[str] | None,
-        etag: str,
-        request_id: str,
+        self, caller: Caller, sandbox: Sandbox, change: Change, request_id: str
     ) -> Sandbox:
-        id, (allow, deny) = sandbox.id, policy or (None, None)
-        if sandbox.state not in (State.CREATING, State.RUNNING):
-            raise errors.FailedPreconditionError(
-                f"sandbox {id} is {sandbox.state}, and only a running one can be changed",
-                "SANDBOX_NOT_RUNNING",
-            )
+        id, egress = sandbox.id, (change.allow, change.deny, change.secrets)
+        if sandbox.state in (State.DELETING, State.DELETED):
+            raise lifecycle.refusal("a change", sandbox.state, id)
         # One that was deleted since it was attached must not stand in the way of a change.
-        added = [name for name in names or () if name not in sandbox.spec.secrets]
+        added = [name for name in change.secrets or () if name not in sandbox.spec.secrets]
         await self._check_secrets(caller, id, added)
         async with self._database.transaction() as transaction:
             if await receipts.claim(transaction, "update", id, request_id=request_id):
-                version = await sandboxes.mark_egress_changed(transaction, id, allow, deny, names)
-                if etag not in ("", str(version - 1)):
+                version = await sandboxes.mark_egress_changed(transaction, id, *egress)
+                if change.etag not in ("", str(version - 1)):
                     raise errors.AbortedError(
                         f"sandbox {id} has changed since that etag; get it and try again",
                         "ETAG_MISMATCH",
                     )
-                changes = {"allow": allow, "deny": deny, "secrets": names}
-                detail = "; ".join(
-                    f"{field} {' '.join(values) or 'none'}"
-                    for field, values in changes.items()
+                await sandboxes.mark_timers_changed(transaction, id, change.timers)
+                if detail := "; ".join(
+                    f"{name} {' '.join(values) or 'none'}"
+                    for name, values in zip(("allow", "deny", "secrets"), egress, strict=True)
                     if values is not None
-                )
-                record = AuditRecord(
-                    kind=AuditRecord.KIND_POLICY_SET, sandbox=id, detail=detail, key=caller.key_id
-                )
-                await audit.append_change(
-                    transaction, caller.organisation_id, caller.project_id, record
-                )
+                ):
+                    kind = AuditRecord.KIND_POLICY_SET
+                    record = AuditRecord(kind=kind, sandbox=id, detail=detail, key=caller.key_id)
+                    await audit.append_change(
+                        transaction, caller.organisation_id, caller.project_id, record
+                    )
         await self.apply_egress(id)
         return await sandboxes.get(self._database, id)
+
+    async def operate(
+        self,
+        id: str,
+        verb: Verb,
+        arguments: Arguments | None = None,
+        request_id: str = "",
+        snapshot_id: str | None = None,
+    ) -> list[str]:
+        """Returns when the operation is over, with the ids of whatever it made."""
+        check_request_id(request_id)
+        arguments = arguments or Arguments()
+        operation = await operations.submit(
+            self._database, id, verb, arguments, snapshot_id, request_id
+        )
+        if (operation.verb, replace(operation.arguments, was_suspended=False)) != (verb, arguments):
+            raise _reused(request_id, f"was for another {operation.verb} of sandbox {id}")
+        outage = None
+        try:
+            await self._reconcile(id)
+        except errors.SkerryError as error:
+            # The caller hears of a failure, so what has not begun must not happen later.
+            await operations.mark_failed(self._database, operation.id, error, unless_begun=True)
+            outage = error
+        operation = await operations.get(self._database, operation.id)
+        if operation.failure:
+            raise errors.from_parts(*operation.failure)
+        if not operation.is_over:
+            raise errors.UnavailableError(
+                f"the {verb} of sandbox {id} has begun, and will end when it can: {outage}",
+                "OPERATION_PENDING",
+            )
+        return operation.made
+
+    async def settle(self, id: str) -> None:
+        """Returns when whatever is being done to the sandbox is over."""
+        await self._reconcile(id)
+
+    async def collect_garbage(self) -> None:
+        """If the controller is not there to hear, it collects when it is back."""
+        with suppress(errors.SkerryError):
+            request = CollectGarbageRequest()
+            await call(
+                self._controller.CollectGarbage, request, peer="the controller", patience_seconds=0
+            )
 
     async def apply_egress(self, id: str) -> None:
         try:
@@ -131,5 +176,11 @@ class Intents:
     async def _reconcile(self, id: str) -> None:
         request = ReconcileSandboxRequest(sandbox_id=id)
         await call(
-            self._controller.ReconcileSandbox, request, peer="the controller", timeout_seconds=1500
+            self._controller.ReconcileSandbox, request, peer="the controller", timeout_seconds=None
         )
+
+
+def _reused(request_id: str, use: str) -> errors.SkerryError:
+    return errors.InvalidArgumentError(
+        f"request_id {errors.quoted(request_id)} {use}; use a new one", "REQUEST_ID_REUSED"
+    )

@@ -2,16 +2,20 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from skerry import limits
 from skerry.errors import InvalidArgumentError, NotFoundError, quoted
 from skerry.v1 import sandbox_pb2
 from skerry_common import ids, rules
 from skerry_common.validation import check_env, check_range, check_size, check_text
+from skerry_services.api import timing
 from skerry_services.api.auth import caller
-from skerry_store import sandboxes
+from skerry_store import checkpoints, sandboxes
+from skerry_store.checkpoints import Checkpoint
 from skerry_store.database import Database
-from skerry_store.sandboxes import ID_PREFIX, Sandbox, Spec
+from skerry_store.sandboxes import ID_PREFIX, Heads, Sandbox, Spec
+from skerry_store.timers import Timers
 
 Profiles = Mapping[str, Sequence[str]]
 
@@ -35,16 +39,81 @@ def to_spec(sandbox: sandbox_pb2.Sandbox, profiles: Profiles) -> Spec:
         allow=allow,
         deny=deny,
         secrets=to_secret_names(sandbox.secrets),
+        checkpoint=None,
+        timers=Timers(**timing.to_timers(sandbox.idle), **timing.to_timers(sandbox.schedule)),
     )
     if spec.name:
-        _check_name(spec.name)
+        check_name(spec.name, ID_PREFIX)
     check_text("template", spec.template, 255)
-    check_range("vcpus", spec.vcpus, 1, limits.MAX_VCPUS)
-    check_range("memory_mib", spec.memory_mib, limits.MIN_MEMORY_MIB, limits.MAX_MEMORY_MIB)
-    check_range("disk_mib", spec.disk_mib, limits.MIN_DISK_MIB, limits.MAX_DISK_MIB)
+    check_sizes(spec.vcpus, spec.memory_mib, spec.disk_mib)
     check_env(spec.env)
     check_labels(spec.labels)
     return spec
+
+
+def check_sizes(vcpus: int, memory_mib: int, disk_mib: int) -> None:
+    """0 is a size that was left out."""
+    for field, size, lowest, highest in (
+        ("vcpus", vcpus, 1, limits.MAX_VCPUS),
+        ("memory_mib", memory_mib, limits.MIN_MEMORY_MIB, limits.MAX_MEMORY_MIB),
+        ("disk_mib", disk_mib, limits.MIN_DISK_MIB, limits.MAX_DISK_MIB),
+    ):
+        check_range(field, size or lowest, lowest, highest)
+
+
+async def from_checkpoint(
+    database: Database, request: sandbox_pb2.CreateSandboxRequest, spec: Spec
+) -> tuple[Spec, Heads]:
+    """The checkpoint supplies what the request leaves out."""
+    asked = request.sandbox
+    if asked.template:
+        raise InvalidArgumentError("template and checkpoint cannot be used together")
+    checkpoint = await find_checkpoint(database, asked.checkpoint)
+    origin = (await sandboxes.get(database, checkpoint.sandbox_id)).spec
+    spec = replace(
+        spec,
+        checkpoint=checkpoint.id,
+        template=origin.template,
+        vcpus=asked.vcpus or checkpoint.vcpus,
+        memory_mib=asked.memory_mib or checkpoint.memory_mib,
+        disk_mib=asked.disk_mib or checkpoint.disk_mib,
+        env=origin.env | spec.env,
+    )
+    check_env(spec.env)
+    check_range("disk_mib", spec.disk_mib, checkpoint.disk_mib, limits.MAX_DISK_MIB)
+    is_cold = request.cold_boot or checkpoint.disk_only
+    if not is_cold and (spec.vcpus, spec.memory_mib) != (checkpoint.vcpus, checkpoint.memory_mib):
+        raise InvalidArgumentError(
+            f"the checkpoint's memory is for vcpus={checkpoint.vcpus} and memory_mib="
+            f"{checkpoint.memory_mib}; for other sizes, ask for a cold boot"
+        )
+    return spec, Heads(None if is_cold else checkpoint.snapshot_id, checkpoint.snapshot_id)
+
+
+async def find_checkpoint(
+    database: Database, id_or_name: str, sandbox_id: str | None = None
+) -> Checkpoint:
+    found = []
+    if _NAME.fullmatch(id_or_name):
+        found = await checkpoints.find(database, caller().project_id, id_or_name, sandbox_id)
+    if len(found) > 1:
+        raise InvalidArgumentError(
+            f"several sandboxes have a checkpoint named {quoted(id_or_name)}; give its id",
+            "AMBIGUOUS_NAME",
+        )
+    if not found:
+        raise NotFoundError(
+            f"{f'sandbox {sandbox_id} has' if sandbox_id else 'there is'} no checkpoint "
+            f"{quoted(id_or_name)}; `skerry checkpoint ls` lists the ones that exist",
+            "CHECKPOINT_NOT_FOUND",
+        )
+    return found[0]
+
+
+async def sandbox_id(database: Database, id_or_name: str) -> str:
+    """An id is taken as it is, for what outlasts its sandbox."""
+    is_id = not id_or_name or ids.has_form(ID_PREFIX, id_or_name)
+    return id_or_name if is_id else (await find_sandbox(database, id_or_name)).id
 
 
 def to_rules(policy: sandbox_pb2.Policy, profiles: Profiles) -> tuple[list[str], list[str]]:
@@ -99,8 +168,8 @@ def no_such_sandbox(id_or_name: str) -> NotFoundError:
     )
 
 
-def _check_name(name: str) -> None:
+def check_name(name: str, id_prefix: str) -> None:
     if not _NAME.fullmatch(name):
         raise InvalidArgumentError(f"name cannot be {quoted(name)}; use {_NAME_RULE}")
-    if ids.has_form(ID_PREFIX, name):
+    if ids.has_form(id_prefix, name):
         raise InvalidArgumentError(f"name cannot be {quoted(name)}, which reads as an id")

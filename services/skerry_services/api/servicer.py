@@ -1,24 +1,36 @@
 import asyncio
 import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from google.protobuf.empty_pb2 import Empty
 from opentelemetry import metrics, trace
 
+from skerry import limits
 from skerry.errors import AbortedError, InvalidArgumentError, NotFoundError, SkerryError, quoted
+from skerry.internal.v1.credential_pb2 import CopySecretsRequest
 from skerry.v1 import node_pb2, node_pb2_grpc, sandbox_pb2_grpc
 from skerry.v1 import sandbox_pb2 as pb
 from skerry.v1.trace_pb2 import Trace
 from skerry_common import ids, telemetry
+from skerry_common.calling import call
 from skerry_common.interceptor import Context
-from skerry_common.tasks import in_background
-from skerry_common.validation import check_request_id
-from skerry_services.api import requests
+from skerry_common.tasks import all_settled, in_background
+from skerry_common.validation import check_range, check_request_id
+from skerry_services.api import requests, timing
 from skerry_services.api.auth import caller
-from skerry_services.api.intents import Intents
+from skerry_services.api.intents import Change, Intents
 from skerry_services.api.paging import Page
-from skerry_store import nodes, sandboxes
+from skerry_store import nodes, receipts, sandboxes
 from skerry_store.database import Database
-from skerry_store.lifecycle import State
+from skerry_store.lifecycle import State, Verb
+from skerry_store.operations import Arguments
+from skerry_store.sandboxes import Heads
+
+if TYPE_CHECKING:
+    from skerry.internal.v1.credential_pb2_grpc import CredentialServiceAsyncStub
+
+_CHANGEABLE = ("policy", "secrets", "idle", "schedule")
 
 _CREATE_SECONDS = metrics.get_meter("skerry").create_histogram(
     "skerry.sandbox.create.duration",
@@ -29,7 +41,14 @@ _CREATE_SECONDS = metrics.get_meter("skerry").create_histogram(
 
 
 class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
-    def __init__(self, database: Database, intents: Intents, profiles: requests.Profiles) -> None:
+    def __init__(
+        self,
+        database: Database,
+        intents: Intents,
+        credential: "CredentialServiceAsyncStub",
+        profiles: requests.Profiles,
+    ) -> None:
+        self._credential = credential
         self._database = database
         self._intents = intents
         self._profiles = profiles
@@ -38,21 +57,21 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
     async def CreateSandbox(self, request: pb.CreateSandboxRequest, context: Context) -> pb.Sandbox:
         spec, started = requests.to_spec(request.sandbox, self._profiles), time.monotonic()
         check_request_id(request.request_id)
+        heads = Heads()
+        if request.sandbox.checkpoint:
+            spec, heads = await requests.from_checkpoint(self._database, request, spec)
+        elif request.cold_boot:
+            raise InvalidArgumentError("cold_boot needs a checkpoint to boot from")
         with telemetry.span("record"):
-            id, is_new = await self._intents.record_create(caller(), spec, request.request_id)
+            id, is_new = await self._intents.record_create(
+                caller(), spec, heads, request.request_id
+            )
         trace.get_current_span().set_attribute("skerry.sandbox.id", id)
         if not is_new:
             return to_message(await self._intents.finish_create(id))
         self._saving_traces[id] = in_background(self._save_trace(id, asyncio.current_task()))
         try:
-            sandbox = await self._intents.finish_create(id)
-            if sandbox.state in (State.DELETING, State.DELETED):
-                raise AbortedError(f"sandbox {id} was deleted while it was being created")
-            if sandbox.state == State.FAILED:
-                await self._intents.delete(sandbox, "")
-                raise AbortedError(
-                    f"sandbox {id} ended as it started: {sandbox.failure}; try again"
-                )
+            sandbox = await self._finish_create(id)
         except SkerryError as error:
             _CREATE_SECONDS.record(time.monotonic() - started, {"error.type": error.code.name})
             raise
@@ -79,20 +98,74 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         asked = request.sandbox
         fields = set(request.update_mask.paths) or {field.name for field, _ in asked.ListFields()}
         fields.discard("etag")
-        if fixed := sorted(fields - {"id", "policy", "secrets"}):
+        fields.discard("id")
+        if fixed := sorted(fields.difference(_CHANGEABLE)):
             raise InvalidArgumentError(
-                f"{quoted(fixed[0])} cannot be changed; only policy and secrets can"
+                f"{quoted(fixed[0])} cannot be changed; choose from {', '.join(_CHANGEABLE)}"
             )
-        if not fields - {"id"}:
-            raise InvalidArgumentError("there is nothing to change; give policy or secrets")
-        policy = requests.to_rules(asked.policy, self._profiles) if "policy" in fields else None
-        names = requests.to_secret_names(asked.secrets) if "secrets" in fields else None
+        if not fields:
+            raise InvalidArgumentError(
+                f"there is nothing to change; give {' or '.join(_CHANGEABLE)}"
+            )
+        change = Change(asked.etag)
+        if "policy" in fields:
+            change.allow, change.deny = requests.to_rules(asked.policy, self._profiles)
+        if "secrets" in fields:
+            change.secrets = requests.to_secret_names(asked.secrets)
+        for name in fields & {"idle", "schedule"}:
+            change.timers |= timing.to_timers(getattr(asked, name))
         sandbox = await self._find(asked.id)
-        return to_message(
-            await self._intents.update(
-                caller(), sandbox, policy, names, asked.etag, request.request_id
-            )
+        return to_message(await self._intents.update(caller(), sandbox, change, request.request_id))
+
+    async def PauseSandbox(self, request: pb.PauseSandboxRequest, context: Context) -> pb.Sandbox:
+        return await self._operate(request.sandbox, Verb.PAUSE, request.request_id)
+
+    async def SuspendSandbox(
+        self, request: pb.SuspendSandboxRequest, context: Context
+    ) -> pb.Sandbox:
+        return await self._operate(request.sandbox, Verb.SUSPEND, request.request_id)
+
+    async def ResumeSandbox(self, request: pb.ResumeSandboxRequest, context: Context) -> pb.Sandbox:
+        return await self._operate(request.sandbox, Verb.RESUME, request.request_id)
+
+    async def RebootSandbox(self, request: pb.RebootSandboxRequest, context: Context) -> pb.Sandbox:
+        requests.check_sizes(request.vcpus, request.memory_mib, request.disk_mib)
+        sizes = Arguments(
+            vcpus=request.vcpus, memory_mib=request.memory_mib, disk_mib=request.disk_mib
         )
+        return await self._operate(request.sandbox, Verb.REBOOT, request.request_id, sizes)
+
+    async def RollbackSandbox(
+        self, request: pb.RollbackSandboxRequest, context: Context
+    ) -> pb.Sandbox:
+        id = (await self._find(request.sandbox)).id
+        checkpoint = await requests.find_checkpoint(self._database, request.checkpoint, id)
+        arguments = Arguments(
+            name=checkpoint.id, cold_boot=request.cold_boot or checkpoint.disk_only
+        )
+        return await self._operate(
+            id, Verb.ROLLBACK, request.request_id, arguments, checkpoint.snapshot_id
+        )
+
+    async def ForkSandbox(
+        self, request: pb.ForkSandboxRequest, context: Context
+    ) -> pb.ForkSandboxResponse:
+        check_range("count", request.count or 1, 1, limits.MAX_FORK_COUNT)
+        id, snapshot_id = (await self._find(request.sandbox)).id, None
+        arguments = Arguments(count=request.count or 1)
+        if request.checkpoint:
+            checkpoint = await requests.find_checkpoint(self._database, request.checkpoint, id)
+            arguments = replace(arguments, name=checkpoint.id, cold_boot=checkpoint.disk_only)
+            snapshot_id = checkpoint.snapshot_id
+        children = await self._intents.operate(
+            id, Verb.FORK, arguments, request.request_id, snapshot_id
+        )
+        # Once a fork has succeeded its children are their owner's, whatever a repeat finds.
+        if not await receipts.has(self._database, "forked", request_id=children[0]):
+            await self._finish_fork(id, children, request.pass_secrets)
+            await receipts.claim(self._database, "forked", request_id=children[0])
+        found = [await sandboxes.get(self._database, child) for child in children]
+        return pb.ForkSandboxResponse(sandboxes=map(to_message, found))
 
     async def DeleteSandbox(self, request: pb.DeleteSandboxRequest, context: Context) -> Empty:
         check_request_id(request.request_id)
@@ -119,6 +192,42 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         raise NotFoundError(
             f"sandbox {id} has no trace, because its create was cut short", "TRACE_NOT_FOUND"
         )
+
+    async def _finish_create(self, id: str) -> sandboxes.Sandbox:
+        sandbox = await self._intents.finish_create(id)
+        if sandbox.state in (State.DELETING, State.DELETED):
+            raise AbortedError(f"sandbox {id} was deleted while it was being created")
+        if sandbox.state == State.FAILED:
+            await self._intents.delete(sandbox, "")
+            raise AbortedError(f"sandbox {id} ended as it started: {sandbox.failure}; try again")
+        return sandbox
+
+    async def _finish_fork(self, parent: str, children: list[str], pass_secrets: bool) -> None:
+        try:
+            if pass_secrets:
+                request = CopySecretsRequest(
+                    from_sandbox_id=parent, to_sandbox_ids=children, **vars(caller())
+                )
+                await call(self._credential.CopySecrets, request, peer="the credential service")
+            await all_settled(*map(self._finish_create, children))
+        except SkerryError as error:
+            # After that error the same call is made again, and goes on with these children.
+            if error.reason != "DATABASE_DOWN":
+                found = [await sandboxes.get(self._database, child) for child in children]
+                await all_settled(*(self._intents.delete(child, "") for child in found))
+            raise
+
+    async def _operate(
+        self,
+        id_or_name: str,
+        verb: Verb,
+        request_id: str,
+        arguments: Arguments | None = None,
+        snapshot_id: str | None = None,
+    ) -> pb.Sandbox:
+        id = (await self._find(id_or_name)).id
+        await self._intents.operate(id, verb, arguments, request_id, snapshot_id)
+        return to_message(await sandboxes.get(self._database, id))
 
     async def _find(self, id_or_name: str) -> sandboxes.Sandbox:
         return await requests.find_sandbox(self._database, id_or_name)
@@ -148,7 +257,11 @@ class NodeServicer(node_pb2_grpc.NodeServiceServicer):
 
 def to_message(sandbox: sandboxes.Sandbox) -> pb.Sandbox:
     chosen = dict(vars(sandbox.spec))
+    idle, schedule = timing.to_messages(chosen.pop("timers"))
     message = pb.Sandbox(
+        idle=idle,
+        schedule=schedule,
+        parent=sandbox.parent or "",
         policy=pb.Policy(allow=chosen.pop("allow"), deny=chosen.pop("deny")),
         id=sandbox.id,
         etag=str(sandbox.egress_version),

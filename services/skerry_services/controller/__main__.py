@@ -1,12 +1,16 @@
 import asyncio
 from functools import partial
 
+import grpc
+
 from skerry.internal.v1 import controller_pb2_grpc as grpc_pb
 from skerry.internal.v1.controller_pb2 import Hello
+from skerry.internal.v1.objects_pb2_grpc import add_ObjectServiceServicer_to_server
 from skerry_common import serving, tls
 from skerry_common.interceptor import Context
 from skerry_services.controller import servicer
 from skerry_services.controller.leadership import leading
+from skerry_services.controller.objects import Objects
 from skerry_services.controller.reconciler import Reconciler
 from skerry_store import nodes
 from skerry_store.database import open_database
@@ -18,12 +22,16 @@ async def main(service: serving.Service) -> None:
     database = await service.resources.enter_async_context(open_database(url))
     watch_lead = await service.resources.enter_async_context(leading(url))
     await nodes.mark_all_disconnected(database)
-    reconciler = Reconciler(database)
+    objects = Objects(settings)
+    reconciler = Reconciler(database, objects)
 
     def vet_local(hello: Hello, context: Context) -> None:
         hello.node.name, hello.dataplane_address = tls.LOCAL_NODE, layout.address("guests")
 
-    add_nodes = grpc_pb.add_NodeStreamServiceServicer_to_server
+    def add_nodes(streams: servicer.NodeStreamServicer, server: grpc.aio.Server) -> None:
+        grpc_pb.add_NodeStreamServiceServicer_to_server(streams, server)
+        add_ObjectServiceServicer_to_server(servicer.ObjectServicer(objects), server)
+
     local = servicer.NodeStreamServicer(reconciler, vet_local)
     await service.listen_locally("nodes", partial(add_nodes, local))
     if settings.controller_listen and (identity := tls.Identity.read(layout.state("controller"))):
@@ -36,7 +44,12 @@ async def main(service: serving.Service) -> None:
         "controller", partial(add_controller, servicer.ControllerServicer(reconciler))
     )
     await service.ready()
-    await asyncio.gather(watch_lead(), reconciler.repair())
+    await asyncio.gather(
+        watch_lead(),
+        reconciler.repair(),
+        reconciler.keep_time(),
+        reconciler.collector.keep_collecting(),
+    )
 
 
 serving.run("controller", main)

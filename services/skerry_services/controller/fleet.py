@@ -24,11 +24,20 @@ def _away(name: str, kind: type[errors.SkerryError] = NodeLostError) -> errors.S
     return kind(f"node {name} is not connected; see `skerry status`", "NODE_DISCONNECTED")
 
 
+def is_away(error: BaseException) -> bool:
+    return getattr(error, "reason", "") == "NODE_DISCONNECTED" and not isinstance(
+        error, NodeLostError
+    )
+
+
 class Session:
     """One stream from one node."""
 
     def __init__(self, hello: pb.Hello) -> None:
         self.node = hello.node
+        self.fingerprint = hello.fingerprint
+        # Its sandboxes are being suspended, so that it can stop.
+        self.is_leaving = False
         # None ends the stream. There is at most one command per sandbox in it.
         self.outbox: asyncio.Queue[pb.Command | None] = asyncio.Queue()
         self._templates = {template.name: template.disk_mib for template in hello.templates}
@@ -38,11 +47,18 @@ class Session:
         self._awaited: dict[int, asyncio.Future[pb.CommandResult]] = {}
         self._is_closed = False
 
-    def candidate(self) -> Candidate:
+    def candidate(self, sandbox_id: str) -> Candidate:
+        """Whatever that sandbox has here counts as free, as a new VM would take its place."""
         node = self.node
-        free_mib = node.memory_mib - self._used_memory_mib
+        free_mib = node.memory_mib - self._used_memory_mib + self._memory_mib.get(sandbox_id, 0)
         return Candidate(
-            node.name, node.vcpus, node.memory_mib, node.disk_mib, free_mib, self._templates
+            node.name,
+            node.vcpus,
+            node.memory_mib,
+            node.disk_mib,
+            free_mib,
+            self._templates,
+            self.fingerprint,
         )
 
     def reserve(self, sandbox_id: str, memory_mib: int) -> None:
@@ -53,7 +69,7 @@ class Session:
     def release(self, sandbox_id: str) -> None:
         self._used_memory_mib -= self._memory_mib.pop(sandbox_id, 0)
 
-    async def send(self, command: pb.Command) -> None:
+    async def send(self, command: pb.Command) -> pb.CommandResult:
         if self._is_closed:
             raise _away(self.node.name)
         command.sequence = next(self._sequence)
@@ -62,13 +78,14 @@ class Session:
         sent_ns = time.time_ns()
         self.outbox.put_nowait(command)
         try:
-            result = await answer
+            result: pb.CommandResult = await answer
         finally:
             del self._awaited[command.sequence]
         telemetry.absorb(result.trace, sent_ns)
         if result.HasField("failure"):
             failure = result.failure
             raise errors.from_parts(failure.code, failure.reason, errors.printable(failure.message))
+        return result
 
     def deliver(self, result: pb.CommandResult) -> None:
         answer = self._awaited.get(result.sequence)
@@ -100,6 +117,9 @@ class Fleet:
 
     def get(self, name: str) -> Session | None:
         return self._sessions.get(name)
+
+    def connected(self) -> list[Session]:
+        return list(self._sessions.values())
 
     async def session(self, name: str) -> Session:
         session = await self._patiently(lambda: self.get(name))

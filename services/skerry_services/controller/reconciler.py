@@ -1,26 +1,44 @@
-"""The one path from recorded intent to the nodes. A create takes it at once, and so does repair."""
+"""The one path from recorded intent to the nodes. A call takes it at once, and so does repair."""
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from typing import Any
 
-from tenacity import retry, retry_if_exception_type, stop_after_attempt
+from tenacity import (
+    retry,
+    retry_if_exception,
+    retry_if_exception_type,
+    stop_after_attempt,
+    wait_fixed,
+)
 
-from skerry.errors import SkerryError, UnavailableError, printable
+from skerry.errors import SkerryError, UnavailableError, from_parts, printable
 from skerry.internal.v1 import controller_pb2 as pb
-from skerry.internal.v1.common_pb2 import Shape
-from skerry.internal.v1.gateway_pb2 import Egress
-from skerry.v1.sandbox_pb2 import Policy
-from skerry_common import headers, telemetry
-from skerry_common.tasks import KeyedLock, in_background
-from skerry_services.controller import placement, resync
-from skerry_services.controller.fleet import Fleet, NodeLostError, Session
-from skerry_store import nodes, sandboxes, secrets
+from skerry_common import telemetry
+from skerry_common.tasks import KeyedLock, all_settled, in_background
+from skerry_services.controller import resync
+from skerry_services.controller.collector import Collector
+from skerry_services.controller.fleet import Fleet, NodeLostError, Session, is_away
+from skerry_services.controller.objects import Objects
+from skerry_services.controller.starter import Starter
+from skerry_services.controller.steps import Steps, is_passing
+from skerry_store import nodes, operations, sandboxes
 from skerry_store.database import Database
-from skerry_store.lifecycle import State
-from skerry_store.sandboxes import Sandbox
+from skerry_store.lifecycle import HAS_VM, State, Verb
+from skerry_store.operations import Arguments
+from skerry_store.sandboxes import Heads, Sandbox
+from skerry_store.timers import Alarm, Chore, next_alarm
 
 _REPAIR_INTERVAL_SECONDS = 2
-_REPAIR_BATCH = 100
+_TIMER_INTERVAL_SECONDS = 0.5
+_BATCH = 100
+_LEAVING_SECONDS = 60
+# After a timer's operation has failed.
+_SNOOZE = timedelta(seconds=30)
+_VERBS = {Chore.PAUSE: Verb.PAUSE, Chore.SUSPEND: Verb.SUSPEND, Chore.DELETE: Verb.EXPIRE}
 
 _log = logging.getLogger(__name__)
 _once_more_if_node_lost = retry(
@@ -29,37 +47,65 @@ _once_more_if_node_lost = retry(
 
 
 class Reconciler:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, objects: Objects) -> None:
         self._database = database
+        self._objects = objects
         self._fleet = Fleet()
+        self._starter = Starter(database, self._fleet, objects)
+        self.collector = Collector(database, objects, self._fleet)
         self._turn = KeyedLock()
         self._node_turn = KeyedLock()
 
     async def reconcile(self, id: str) -> None:
-        """How a create ended is left in its row, so every caller that waited learns the same."""
+        """How each thing ended is left in its row, so every caller that waited learns the same."""
         async with self._turn(id):
             sandbox = await sandboxes.get(self._database, id)
             if sandbox.state == State.CREATING:
                 await self._create(sandbox)
-            elif sandbox.state == State.DELETING:
-                await self._delete(sandbox)
-            elif sandbox.state == State.RUNNING:
-                await self._update(sandbox)
+                if not await operations.next_for(self._database, id):
+                    return
+            await self._work_through(id)
 
     async def repair(self) -> None:
         """Takes up what a crash or an outage left half-done."""
-        while True:
-            await asyncio.sleep(_REPAIR_INTERVAL_SECONDS)
-            try:
-                stuck = await sandboxes.unsettled(
-                    self._database, _REPAIR_INTERVAL_SECONDS, _REPAIR_BATCH
-                )
-            except UnavailableError as error:
-                _log.warning("%s", error)
-                continue
-            for id in stuck:
-                if not self._turn.is_held(id):
-                    in_background(self.reconcile(id))
+
+        async def stuck() -> list[str]:
+            limits = self._database, _REPAIR_INTERVAL_SECONDS, _BATCH
+            return [*await sandboxes.unsettled(*limits), *await operations.waiting(*limits)]
+
+        await self._keep_visiting(stuck, self.reconcile, _REPAIR_INTERVAL_SECONDS)
+
+    async def keep_time(self) -> None:
+        await self._keep_visiting(
+            lambda: sandboxes.due(self._database, 10 * _BATCH), self._ring, _TIMER_INTERVAL_SECONDS
+        )
+
+    async def see_off(self, node: str) -> None:
+        """Suspends all that the node runs. If one fails, the node stays, and gets work again."""
+        session = await self._fleet.session(node)
+        session.is_leaving = True
+
+        async def suspend(id: str) -> None:
+            operation = await operations.submit(self._database, id, Verb.SUSPEND, Arguments())
+            await self.reconcile(id)
+            failure = (await operations.get(self._database, operation.id)).failure
+            if failure and (await sandboxes.get(self._database, id)).state in HAS_VM:
+                code, reason, cause = failure
+                raise from_parts(code, reason, f"sandbox {id} was not suspended: {cause}")
+
+        try:
+            awake = HAS_VM | {State.CREATING, State.RESUMING}
+            while left := [
+                s for s in await sandboxes.on_node(self._database, node) if s.state in awake
+            ]:
+                await all_settled(*(suspend(sandbox.id) for sandbox in left))
+        except BaseException:
+            session.is_leaving = False
+            raise
+        # Whoever was stopping it may have been stopped in turn.
+        asyncio.get_running_loop().call_later(
+            _LEAVING_SECONDS, setattr, session, "is_leaving", False
+        )
 
     async def admit(self, hello: pb.Hello) -> Session:
         """Brings the records in line with a node's hello, before it is given any work."""
@@ -81,6 +127,7 @@ class Reconciler:
             self._fleet.add(session)
         for id in differences.stale:
             in_background(_remove_from(session, id))
+        self.collector.run_soon()
         _log.info("node %s joined with %d sandboxes", name, len(hello.sandboxes))
         return session
 
@@ -100,94 +147,114 @@ class Reconciler:
                 self._database, id, session.node.name, report.generation, failure
             )
 
+    async def _keep_visiting(
+        self,
+        find: Callable[[], Awaitable[list[str]]],
+        visit: Callable[[str], Coroutine[Any, Any, None]],
+        interval_seconds: float,
+    ) -> None:
+        while True:
+            await asyncio.sleep(interval_seconds)
+            try:
+                for id in set(await find()):
+                    if not self._turn.is_held(id):
+                        in_background(visit(id))
+            except UnavailableError as error:
+                _log.warning("%s", error)
+
+    # A node that stays away has been waited for already.
+    @retry(
+        retry=retry_if_exception(lambda error: is_passing(error) and not is_away(error)),
+        stop=stop_after_attempt(3),
+        wait=wait_fixed(0.2),
+        reraise=True,
+    )
+    async def _work_through(self, id: str) -> None:
+        """Its queue of operations, and whatever its node has yet to hear of."""
+        while True:
+            sandbox = await sandboxes.get(self._database, id)
+            operation = await operations.next_for(self._database, id)
+            if sandbox.state == State.SUSPENDED and sandbox.is_resident:
+                await self._remove(sandbox, "it was suspended")
+                await sandboxes.mark_released(self._database, id)
+            elif operation:
+                parts = self._database, self._fleet, self._objects, self._starter
+                await Steps(*parts, sandbox, operation).run()
+                self.collector.run_soon()
+            else:
+                break
+        if sandbox.state == State.DELETING:
+            await self._remove(sandbox, "")
+            await sandboxes.mark_deleted(self._database, id)
+            if sandbox.disk_snapshot:
+                self.collector.run_soon()
+        elif sandbox.state in HAS_VM:
+            await self._starter.update(sandbox)
+
+    async def _ring(self, id: str) -> None:
+        async with self._turn(id):
+            sandbox, now = await sandboxes.get(self._database, id), datetime.now(UTC)
+            alarm = next_alarm(sandbox.spec.timers, sandbox.state, sandbox.times, now)
+            if alarm is None or alarm.time > now:
+                return await sandboxes.mark_due(
+                    self._database, sandbox, alarm.time if alarm else None
+                )
+            # If this is cut short or fails, it is tried again then.
+            await sandboxes.mark_due(self._database, sandbox, now + _SNOOZE)
+            if alarm.chore == Chore.END_LIFE:
+                await sandboxes.mark_deleting(self._database, id, "")
+            elif not await operations.next_for(self._database, id):
+                await operations.submit(self._database, id, *_operation_for(alarm))
+            return await self._work_through(id)
+
     async def _create(self, sandbox: Sandbox) -> None:
+        heads = Heads(sandbox.memory_snapshot, sandbox.disk_snapshot)
         try:
-            placed = (
-                (sandbox.node, sandbox.generation) if sandbox.node else await self._place(sandbox)
-            )
+            placed = sandbox if sandbox.node else await self._place(sandbox, heads)
             if placed is None:
                 return
-            await self._start(sandbox, *placed)
+            await _once_more_if_node_lost(self._starter.start)(placed, placed.spec, heads)
         except SkerryError as error:
             await sandboxes.mark_start_failed(self._database, sandbox.id, error)
         else:
             await sandboxes.mark_running(
-                self._database, sandbox.id, placed[1], sandbox.egress_version
+                self._database, placed.id, placed.generation, placed.egress_version
             )
 
-    async def _place(self, sandbox: Sandbox) -> tuple[str, int] | None:
-        """Returns the node and the generation, or nothing if the sandbox was deleted meanwhile."""
+    async def _place(self, sandbox: Sandbox, heads: Heads) -> Sandbox | None:
+        """Nothing, if the sandbox was deleted meanwhile."""
         with telemetry.span("place") as span:
-            sessions = await self._fleet.sessions()
-            name = placement.choose(sandbox.spec, [s.candidate() for s in sessions.values()]).name
-            span.set_attribute("skerry.node", name)
-            session, generation = sessions[name], None
+            session, generation = await self._starter.choose(sandbox, sandbox.spec, heads), None
             # Reserved before anything is awaited, so concurrent creates cannot share the memory.
             session.reserve(sandbox.id, sandbox.spec.memory_mib)
+            node = session.node
+            span.set_attribute("skerry.node", node.name)
             try:
                 generation = await sandboxes.mark_placed(
-                    self._database, sandbox.id, name, session.node.vmm
+                    self._database, sandbox.id, node.name, node.vmm
                 )
             finally:
                 if generation is None:
                     session.release(sandbox.id)
-            return None if generation is None else (name, generation)
-
-    @_once_more_if_node_lost
-    async def _start(self, sandbox: Sandbox, node: str, generation: int) -> None:
-        egress, env = await self._egress_and_env(sandbox, node)
-        session, spec = await self._fleet.session(node), sandbox.spec
-        start = pb.StartSandbox(
-            sandbox_id=sandbox.id,
-            generation=generation,
-            template=spec.template,
-            shape=Shape(vcpus=spec.vcpus, memory_mib=spec.memory_mib),
-            disk_mib=spec.disk_mib,
-            env=env,
-            egress=egress,
-        )
-        session.reserve(sandbox.id, spec.memory_mib)
-        try:
-            await session.send(pb.Command(start=start))
-        except SkerryError:
-            session.release(sandbox.id)
-            raise
-
-    @_once_more_if_node_lost
-    async def _update(self, sandbox: Sandbox) -> None:
-        if sandbox.node and sandbox.applied_egress_version < sandbox.egress_version:
-            egress, env = await self._egress_and_env(sandbox, sandbox.node)
-            update = pb.UpdateSandbox(sandbox_id=sandbox.id, env=env, egress=egress)
-            await (await self._fleet.session(sandbox.node)).send(pb.Command(update=update))
-            await sandboxes.mark_egress_applied(self._database, sandbox.id, egress.version)
-
-    async def _egress_and_env(self, sandbox: Sandbox, node: str) -> tuple[Egress, dict[str, str]]:
-        """Only the secrets' names go this way. The gateway leases their values for itself."""
-        spec, granted = sandbox.spec, []
-        # A secret of the sandbox's own is set after its create, and counts as a change.
-        if spec.secrets or sandbox.egress_version > 1:
-            granted = (await secrets.granted(self._database, node, [sandbox.id])).get(
-                sandbox.id, []
+            return (
+                None
+                if generation is None
+                else replace(sandbox, node=node.name, generation=generation)
             )
-        egress = Egress(
-            version=sandbox.egress_version,
-            policy=Policy(allow=spec.allow, deny=spec.deny),
-            secrets=dict.fromkeys([*spec.secrets, *(secret.place.name for secret in granted)]),
-        )
-        placeholders = {
-            secret.binding.env: headers.placeholder(secret.place.name)
-            for secret in reversed(granted)
-            if secret.binding.env
-        }
-        return egress, placeholders | spec.env
 
-    @_once_more_if_node_lost
-    async def _delete(self, sandbox: Sandbox) -> None:
-        if sandbox.node:
-            await _remove_from(await self._fleet.session(sandbox.node), sandbox.id)
-        await sandboxes.mark_deleted(self._database, sandbox.id)
+    async def _remove(self, sandbox: Sandbox, cause: str) -> None:
+        if sandbox.node and sandbox.is_resident:
+            await _remove_from(await self._fleet.session(sandbox.node), sandbox.id, cause)
 
 
-async def _remove_from(session: Session, id: str) -> None:
-    await session.send(pb.Command(remove=pb.RemoveSandbox(sandbox_id=id)))
+async def _remove_from(session: Session, id: str, cause: str = "") -> None:
+    await session.send(pb.Command(remove=pb.RemoveSandbox(sandbox_id=id, cause=cause)))
     session.release(id)
+
+
+def _operation_for(alarm: Alarm) -> tuple[Verb, Arguments]:
+    if alarm.chore in _VERBS:
+        return _VERBS[alarm.chore], Arguments(idle_seconds=alarm.seconds)
+    return Verb.CHECKPOINT, Arguments(
+        scheduled=True, disk_only=alarm.chore == Chore.DISK_CHECKPOINT
+    )

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from skerry.internal.v1.controller_pb2 import SandboxReport
-from skerry_store.lifecycle import State
+from skerry_store.lifecycle import HAS_VM
 from skerry_store.sandboxes import Sandbox
 
 LOST = "its node no longer has it"
@@ -23,7 +23,7 @@ def compare(recorded: Iterable[Sandbox], reported: Iterable[SandboxReport]) -> D
     differences = Differences()
     for sandbox in recorded:
         report = reports.pop(sandbox.id, None)
-        if sandbox.state != State.RUNNING:
+        if sandbox.state not in HAS_VM:
             continue  # Failed already, or about to be started or removed in any case.
         if report and report.failure:
             differences.died.append((sandbox, report.failure))

@@ -5,12 +5,13 @@ from google.protobuf.empty_pb2 import Empty
 
 from skerry.errors import InvalidArgumentError, PermissionDeniedError, quoted
 from skerry.internal.v1 import controller_pb2 as pb
-from skerry.internal.v1 import controller_pb2_grpc
+from skerry.internal.v1 import controller_pb2_grpc, objects_pb2, objects_pb2_grpc
 from skerry_common import tls
 from skerry_common.interceptor import Context
 from skerry_common.settings import split_address
 from skerry_common.tasks import in_background
 from skerry_services.controller.fleet import Session
+from skerry_services.controller.objects import Objects
 from skerry_services.controller.reconciler import Reconciler
 
 
@@ -23,6 +24,24 @@ class ControllerServicer(controller_pb2_grpc.ControllerServiceServicer):
     ) -> Empty:
         await self._reconciler.reconcile(request.sandbox_id)
         return Empty()
+
+    async def CollectGarbage(self, request: pb.CollectGarbageRequest, context: Context) -> Empty:
+        self._reconciler.collector.run_soon()
+        return Empty()
+
+
+class ObjectServicer(objects_pb2_grpc.ObjectServiceServicer):
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+
+    async def PutObject(self, request: objects_pb2.PutObjectRequest, context: Context) -> Empty:
+        await self._objects.put(request.ticket, request.key, request.content)
+        return Empty()
+
+    async def GetObject(
+        self, request: objects_pb2.GetObjectRequest, context: Context
+    ) -> objects_pb2.Object:
+        return objects_pb2.Object(content=await self._objects.get(request.ticket, request.key))
 
 
 class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
@@ -47,6 +66,11 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
             listener.cancel()
             await asyncio.shield(in_background(self._reconciler.dismiss(session)))
 
+    async def Leave(self, request: pb.LeaveRequest, context: Context) -> Empty:
+        node = tls.peer_name(context).removesuffix(tls.node_name(""))
+        await self._reconciler.see_off(node or tls.LOCAL_NODE)
+        return Empty()
+
     async def _listen(self, session: Session, messages: AsyncIterator[pb.JoinRequest]) -> None:
         # If a report cannot be recorded the stream ends, and the next hello brings it again.
         try:
@@ -60,7 +84,8 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
 
 
 async def only_nodes(context: Context) -> None:
-    if not tls.peer_name(context).endswith(tls.node_name("")):
+    name = tls.peer_name(context)
+    if not name.endswith(tls.node_name("")) or name == tls.node_name(tls.LOCAL_NODE):
         raise PermissionDeniedError("only a node may join")
 
 

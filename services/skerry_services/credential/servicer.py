@@ -35,6 +35,11 @@ class CredentialServicer(credential_pb2_grpc.CredentialServiceServicer):
         )
         return secret.to_message()
 
+    async def CopySecrets(self, request: pb.CopySecretsRequest, context: Context) -> Empty:
+        caller = Caller(request.key_id, request.organisation_id, request.project_id)
+        await self._vault.copy(caller, request.from_sandbox_id, request.to_sandbox_ids)
+        return Empty()
+
     async def RotateMasterKey(
         self, request: pb.RotateMasterKeyRequest, context: Context
     ) -> pb.RotateMasterKeyResponse:

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from dataclasses import astuple
+from collections.abc import Sequence
+from dataclasses import astuple, replace
 from datetime import timedelta
 from typing import Self
 
@@ -66,7 +67,7 @@ class Vault:
                 )
             if place.sandbox_id:
                 await sandboxes.mark_egress_changed(transaction, place.sandbox_id)
-                others = await secrets.count_own(transaction, place.sandbox_id) - bool(earlier)
+                others = len(await secrets.own(transaction, place.sandbox_id)) - bool(earlier)
                 if others >= limits.MAX_ATTACHED_SECRETS:
                     raise InvalidArgumentError(
                         f"the sandbox has {others} secrets of its own, which is the limit",
@@ -85,6 +86,14 @@ class Vault:
             )
             await audit.append_change(transaction, place.organisation_id, place.project_id, record)
             return secret
+
+    async def copy(self, caller: Caller, source: str, targets: Sequence[str]) -> None:
+        """It can be repeated."""
+        for secret in await secrets.own(self._database, source):
+            if value := self.reveal(secret):
+                for target in targets:
+                    place = replace(secret.place, sandbox_id=target)
+                    await self.set(caller, place, secret.binding, value, f"copy of {secret.id}")
 
     def reveal(self, secret: Secret) -> str | None:
         """Nothing, for a row that was changed behind this service's back."""

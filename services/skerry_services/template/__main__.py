@@ -3,6 +3,7 @@ from functools import partial
 from skerry import limits
 from skerry.internal.v1 import dataplane_pb2, gateway_pb2, volume_pb2
 from skerry.internal.v1.common_pb2 import Shape, Template
+from skerry.internal.v1.template_pb2 import Guest
 from skerry.internal.v1.template_pb2_grpc import add_TemplateServiceServicer_to_server
 from skerry_common import serving
 from skerry_common.calling import START_SECONDS
@@ -37,14 +38,16 @@ async def main(service: serving.Service) -> None:
     )
     builds = service.layout.state("template") / "builds"
     snapshots = BaseSnapshots(
-        workers, installation.guest_image, vmm.fingerprint, authority.root, builds
+        workers, installation.guest_image, f"{vmm.fingerprint} {vmm.limits}", authority.root, builds
     )
     await snapshots.recover()
     # A node that cannot boot a VM says so now, and the first create is as fast as any other.
     default = Shape(vcpus=limits.DEFAULT_VCPUS, memory_mib=limits.DEFAULT_MEMORY_MIB)
     await snapshots.ensure(base, default, limits.DEFAULT_DISK_MIB)
 
-    servicer = TemplateServicer([base], snapshots)
+    servicer = TemplateServicer(
+        [base], snapshots, Guest(image=installation.guest_image, authority=authority.root)
+    )
     await service.listen_locally(
         "template", partial(add_TemplateServiceServicer_to_server, servicer)
     )

@@ -7,7 +7,10 @@ from skerry_services.template.snapshots import BaseSnapshots
 
 
 class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
-    def __init__(self, templates: list[Template], snapshots: BaseSnapshots) -> None:
+    def __init__(
+        self, templates: list[Template], snapshots: BaseSnapshots, guest: pb.Guest
+    ) -> None:
+        self._guest = guest
         self._templates = {template.name: template for template in templates}
         self._snapshots = snapshots
 
@@ -15,6 +18,9 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
         self, request: pb.ListTemplatesRequest, context: Context
     ) -> pb.ListTemplatesResponse:
         return pb.ListTemplatesResponse(templates=self._templates.values())
+
+    async def GetGuest(self, request: pb.GetGuestRequest, context: Context) -> pb.Guest:
+        return self._guest
 
     async def GetBaseSnapshot(
         self, request: pb.GetBaseSnapshotRequest, context: Context

@@ -83,6 +83,9 @@ class BaseSnapshots:
                 ),
                 timeout_seconds=_BUILD_SECONDS,
             )
+            # It is deleted next, so it need not run on after the snapshot.
+            pause = dataplane_pb2.PauseMachineRequest(machine_id=machine_id)
+            await call_dataplane(dataplane.PauseMachine, pause)
             await call_dataplane(
                 dataplane.SaveMachine,
                 dataplane_pb2.SaveMachineRequest(machine_id=machine_id),

@@ -7,8 +7,10 @@ from skerry.internal.v1.controller_pb2 import Hello
 from skerry.internal.v1.template_pb2_grpc import TemplateServiceStub
 from skerry.v1.node_pb2 import Node
 from skerry_common import serving, tls
-from skerry_common.calling import START_SECONDS, call, dial, dial_tls
+from skerry_common.calling import START_SECONDS, call, dial, dial_controller
 from skerry_common.workers import Workers, call_dataplane, call_volume
+from skerry_services.vm.commands import Commands
+from skerry_services.vm.launcher import Launcher
 from skerry_services.vm.link import Link
 from skerry_services.vm.manifests import Manifests
 from skerry_services.vm.sandboxes import Sandboxes
@@ -47,17 +49,17 @@ async def main(service: serving.Service) -> None:
         ),
         dataplane_address=settings.dataplane_advertise or settings.dataplane_listen,
         templates=listing.templates,
+        fingerprint=vmm.fingerprint,
     )
-    channel = (
-        dial_tls(identity.controller, identity, tls.CONTROLLER)
-        if identity
-        else dial(layout.address("nodes"))
+    channel = dial_controller(layout, identity)
+    sandboxes = Sandboxes(
+        Manifests(layout.state("vm") / "sandboxes"), workers, Launcher(workers, templates)
     )
-    sandboxes = Sandboxes(Manifests(layout.state("vm") / "sandboxes"), workers, templates)
+    commands = Commands(sandboxes, workers)
 
     async def join() -> None:
         await sandboxes.synchronised.wait()
-        await Link(channel, description, sandboxes, service.ready).stay_joined()
+        await Link(channel, description, sandboxes, commands, service.ready).stay_joined()
 
     await asyncio.gather(sandboxes.watch(), sandboxes.repair(), join())
 

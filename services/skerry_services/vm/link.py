@@ -14,6 +14,7 @@ from skerry.internal.v1.controller_pb2_grpc import NodeStreamServiceStub
 from skerry_common import telemetry
 from skerry_common.interceptor import explaining_failures
 from skerry_common.tasks import in_background
+from skerry_services.vm.commands import Commands
 from skerry_services.vm.sandboxes import Sandboxes
 
 _log = logging.getLogger(__name__)
@@ -25,11 +26,13 @@ class Link:
         channel: grpc.aio.Channel,
         description: pb.Hello,
         sandboxes: Sandboxes,
+        commands: Commands,
         on_welcome: Callable[[], Awaitable[None]],
     ) -> None:
         self._controller = NodeStreamServiceStub(channel)
         self._description = description
         self._sandboxes = sandboxes
+        self._commands = commands
         self._on_welcome = on_welcome
         self._last_complaint = ""
 
@@ -69,16 +72,7 @@ class Link:
                     telemetry.span(f"{kind}_sandbox", command.trace_context),
                     explaining_failures(),
                 ):
-                    if kind == "start":
-                        await self._sandboxes.start(command.start)
-                    elif kind == "update":
-                        await self._sandboxes.update(command.update)
-                    elif kind == "remove":
-                        await self._sandboxes.remove(command.remove.sandbox_id)
-                    else:
-                        raise errors.FailedPreconditionError(
-                            "the node is older than the controller; upgrade it"
-                        )
+                    result.MergeFrom(await self._commands.carry_out(command))
             except errors.SkerryError as error:
                 result.failure.CopyFrom(
                     Failure(code=error.code.name, reason=error.reason, message=str(error))

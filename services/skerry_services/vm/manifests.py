@@ -13,6 +13,8 @@ _FORMAT = 1
 
 class Phase(StrEnum):
     STARTING = auto()
+    # Starting from a disk that is its only copy, and so must outlast a failure.
+    REBOOTING = auto()
     RUNNING = auto()
     # Its VM has ended, and its jail and namespace are yet to be removed.
     FAILING = auto()

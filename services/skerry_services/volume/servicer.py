@@ -1,22 +1,30 @@
 import asyncio
 from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
 from google.protobuf.empty_pb2 import Empty
 
 from skerry.internal.v1 import volume_pb2 as pb
 from skerry.internal.v1 import volume_pb2_grpc
+from skerry.internal.v1.common_pb2 import StoredSnapshot
 from skerry_common.interceptor import Context
 from skerry_common.layout import Layout
 from skerry_common.tasks import KeyedLock
+from skerry_services.volume.objects import Objects
 from skerry_services.volume.pool import Pool
+from skerry_services.volume.transfer import Transfer
+
+if TYPE_CHECKING:
+    from skerry.internal.v1.objects_pb2_grpc import ObjectServiceAsyncStub
 
 T = TypeVar("T")
 Rest = TypeVarTuple("Rest")
 
 
 class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
-    def __init__(self, layout: Layout, pool: Pool) -> None:
+    def __init__(self, layout: Layout, pool: Pool, objects: "ObjectServiceAsyncStub") -> None:
+        self._objects = objects
+        self._transfer = Transfer(pool)
         self._layout = layout
         self._pool = pool
         self._turn = KeyedLock()
@@ -29,11 +37,9 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
         )
 
     async def CloneDisk(self, request: pb.CloneDiskRequest, context: Context) -> Empty:
-        source = (
-            self._layout.image(request.image)
-            if request.image
-            else self._layout.snapshot(request.snapshot_id)
-        )
+        source = self._layout.image(request.image) if request.image else None
+        if request.snapshot_id:
+            source = self._layout.snapshot(request.snapshot_id)
         await self._in_turn(self._pool.clone_disk, request.machine_id, source, request.disk_mib)
         return Empty()
 
@@ -42,7 +48,20 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
         return Empty()
 
     async def CommitSnapshot(self, request: pb.CommitSnapshotRequest, context: Context) -> Empty:
-        await self._in_turn(self._pool.commit_snapshot, request.machine_id, request.snapshot_id)
+        await self._in_turn(
+            self._pool.commit_snapshot, request.machine_id, request.snapshot_id, request.disk_only
+        )
+        return Empty()
+
+    async def StoreSnapshot(
+        self, request: pb.StoreSnapshotRequest, context: Context
+    ) -> StoredSnapshot:
+        objects = Objects(self._objects, request.ticket)
+        async with self._turn(request.snapshot_id):
+            return await self._transfer.store(objects, request.snapshot_id, request.parents)
+
+    async def FetchSnapshot(self, request: pb.FetchSnapshotRequest, context: Context) -> Empty:
+        await self._transfer.fetch(Objects(self._objects, request.ticket), request.snapshot)
         return Empty()
 
     async def ListSnapshots(

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fskerry/internal/v1/common.proto\x12\x12skerry.internal.v1\"*\n\x05Shape\x12\r\n\x05vcpus\x18\x01 \x01(\x05\x12\x12\n\nmemory_mib\x18\x02 \x01(\x05\"9\n\x08Template\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\t\x12\x10\n\x08\x64isk_mib\x18\x03 \x01(\x05\"8\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fskerry/internal/v1/common.proto\x12\x12skerry.internal.v1\"*\n\x05Shape\x12\r\n\x05vcpus\x18\x01 \x01(\x05\x12\x12\n\nmemory_mib\x18\x02 \x01(\x05\"9\n\x08Template\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\t\x12\x10\n\x08\x64isk_mib\x18\x03 \x01(\x05\"8\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"\x14\n\x06Ticket\x12\n\n\x02id\x18\x01 \x01(\t\"Y\n\x0eStoredSnapshot\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12\x0e\n\x06sha256\x18\x02 \x01(\t\x12\r\n\x05stems\x18\x03 \x03(\t\x12\x13\n\x0b\x61\x64\x64\x65\x64_bytes\x18\x04 \x01(\x03\"(\n\x0b\x43hangeMarks\x12\x0b\n\x03\x63pu\x18\x01 \x01(\x03\x12\x0c\n\x04\x64isk\x18\x02 \x01(\x03\"3\n\x08\x41\x63tivity\x12\x14\n\x0cidle_seconds\x18\x01 \x01(\x01\x12\x11\n\tis_paused\x18\x02 \x01(\x08\"8\n\rIdleCondition\x12\x0f\n\x07seconds\x18\x01 \x01(\x05\x12\x16\n\x0e\x63ount_detached\x18\x02 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,4 +37,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TEMPLATE']._serialized_end=156
   _globals['_FAILURE']._serialized_start=158
   _globals['_FAILURE']._serialized_end=214
+  _globals['_TICKET']._serialized_start=216
+  _globals['_TICKET']._serialized_end=236
+  _globals['_STOREDSNAPSHOT']._serialized_start=238
+  _globals['_STOREDSNAPSHOT']._serialized_end=327
+  _globals['_CHANGEMARKS']._serialized_start=329
+  _globals['_CHANGEMARKS']._serialized_end=369
+  _globals['_ACTIVITY']._serialized_start=371
+  _globals['_ACTIVITY']._serialized_end=422
+  _globals['_IDLECONDITION']._serialized_start=424
+  _globals['_IDLECONDITION']._serialized_end=480
 # @@protoc_insertion_point(module_scope)

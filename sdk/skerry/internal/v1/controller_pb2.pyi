@@ -43,6 +43,36 @@ class ReconcileSandboxRequest(_message.Message):
 Global___ReconcileSandboxRequest: _TypeAlias = ReconcileSandboxRequest  # noqa: Y015
 
 @_typing.final
+class CollectGarbageRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CollectGarbageRequest: _TypeAlias = CollectGarbageRequest  # noqa: Y015
+
+@_typing.final
+class LeaveRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LeaveRequest: _TypeAlias = LeaveRequest  # noqa: Y015
+
+@_typing.final
 class JoinRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -112,8 +142,11 @@ class Hello(_message.Message):
     DATAPLANE_ADDRESS_FIELD_NUMBER: _builtins.int
     TEMPLATES_FIELD_NUMBER: _builtins.int
     SANDBOXES_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     dataplane_address: _builtins.str
     """Where the API reaches this node's data plane."""
+    fingerprint: _builtins.str
+    """It can restore the memory of snapshots that were made under the same one."""
     @_builtins.property
     def node(self) -> _node_pb2.Node: ...
     @_builtins.property
@@ -127,10 +160,11 @@ class Hello(_message.Message):
         dataplane_address: _builtins.str = ...,
         templates: _abc.Iterable[_common_pb2.Template] | None = ...,
         sandboxes: _abc.Iterable[Global___SandboxReport] | None = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataplane_address", b"dataplane_address", "node", b"node", "sandboxes", b"sandboxes", "templates", b"templates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataplane_address", b"dataplane_address", "fingerprint", b"fingerprint", "node", b"node", "sandboxes", b"sandboxes", "templates", b"templates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -196,6 +230,12 @@ class Command(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     REMOVE_FIELD_NUMBER: _builtins.int
     UPDATE_FIELD_NUMBER: _builtins.int
+    PAUSE_FIELD_NUMBER: _builtins.int
+    UNPAUSE_FIELD_NUMBER: _builtins.int
+    FLUSH_FIELD_NUMBER: _builtins.int
+    CAPTURE_FIELD_NUMBER: _builtins.int
+    FETCH_FIELD_NUMBER: _builtins.int
+    PRUNE_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     @_builtins.property
     def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -207,6 +247,18 @@ class Command(_message.Message):
     def remove(self) -> Global___RemoveSandbox: ...
     @_builtins.property
     def update(self) -> Global___UpdateSandbox: ...
+    @_builtins.property
+    def pause(self) -> Global___PauseSandbox: ...
+    @_builtins.property
+    def unpause(self) -> Global___UnpauseSandbox: ...
+    @_builtins.property
+    def flush(self) -> Global___FlushSandbox: ...
+    @_builtins.property
+    def capture(self) -> Global___CaptureSandbox: ...
+    @_builtins.property
+    def fetch(self) -> Global___FetchSnapshot: ...
+    @_builtins.property
+    def prune(self) -> Global___PruneSnapshots: ...
     def __init__(
         self,
         *,
@@ -215,12 +267,18 @@ class Command(_message.Message):
         start: Global___StartSandbox | None = ...,
         remove: Global___RemoveSandbox | None = ...,
         update: Global___UpdateSandbox | None = ...,
+        pause: Global___PauseSandbox | None = ...,
+        unpause: Global___UnpauseSandbox | None = ...,
+        flush: Global___FlushSandbox | None = ...,
+        capture: Global___CaptureSandbox | None = ...,
+        fetch: Global___FetchSnapshot | None = ...,
+        prune: Global___PruneSnapshots | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "remove", b"remove", "start", b"start", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "fetch", b"fetch", "flush", b"flush", "pause", b"pause", "prune", b"prune", "remove", b"remove", "start", b"start", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "remove", b"remove", "sequence", b"sequence", "start", b"start", "trace_context", b"trace_context", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "fetch", b"fetch", "flush", b"flush", "pause", b"pause", "prune", b"prune", "remove", b"remove", "sequence", b"sequence", "start", b"start", "trace_context", b"trace_context", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "remove", "update"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "remove", "update", "pause", "unpause", "flush", "capture", "fetch", "prune"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -257,6 +315,9 @@ class StartSandbox(_message.Message):
     DISK_MIB_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
     EGRESS_FIELD_NUMBER: _builtins.int
+    RESTORE_FIELD_NUMBER: _builtins.int
+    BOOT_FIELD_NUMBER: _builtins.int
+    REBOOT_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     generation: _builtins.int
     """Counts the sandbox's placements. A copy with an earlier one is stale."""
@@ -268,6 +329,14 @@ class StartSandbox(_message.Message):
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def egress(self) -> _gateway_pb2.Egress: ...
+    @_builtins.property
+    def restore(self) -> Global___FetchSnapshot: ...
+    @_builtins.property
+    def boot(self) -> Global___FetchSnapshot: ...
+    @_builtins.property
+    def reboot(self) -> _empty_pb2.Empty:
+        """It boots from the disk that it has on the node."""
+
     def __init__(
         self,
         *,
@@ -278,14 +347,165 @@ class StartSandbox(_message.Message):
         disk_mib: _builtins.int = ...,
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         egress: _gateway_pb2.Egress | None = ...,
+        restore: Global___FetchSnapshot | None = ...,
+        boot: Global___FetchSnapshot | None = ...,
+        reboot: _empty_pb2.Empty | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["egress", b"egress", "shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "egress", b"egress", "reboot", b"reboot", "restore", b"restore", "shape", b"shape", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_mib", b"disk_mib", "egress", b"egress", "env", b"env", "generation", b"generation", "sandbox_id", b"sandbox_id", "shape", b"shape", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "disk_mib", b"disk_mib", "egress", b"egress", "env", b"env", "generation", b"generation", "reboot", b"reboot", "restore", b"restore", "sandbox_id", b"sandbox_id", "shape", b"shape", "source", b"source", "template", b"template"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["restore", "boot", "reboot"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___StartSandbox: _TypeAlias = StartSandbox  # noqa: Y015
+
+@_typing.final
+class FetchSnapshot(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TICKET_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ticket(self) -> _common_pb2.Ticket: ...
+    @_builtins.property
+    def snapshot(self) -> _common_pb2.StoredSnapshot: ...
+    def __init__(
+        self,
+        *,
+        ticket: _common_pb2.Ticket | None = ...,
+        snapshot: _common_pb2.StoredSnapshot | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot", "ticket", b"ticket"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___StartSandbox: _TypeAlias = StartSandbox  # noqa: Y015
+Global___FetchSnapshot: _TypeAlias = FetchSnapshot  # noqa: Y015
+
+@_typing.final
+class PauseSandbox(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    ONLY_IF_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    @_builtins.property
+    def only_if(self) -> _common_pb2.IdleCondition: ...
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        only_if: _common_pb2.IdleCondition | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["only_if", b"only_if"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["only_if", b"only_if", "sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PauseSandbox: _TypeAlias = PauseSandbox  # noqa: Y015
+
+@_typing.final
+class UnpauseSandbox(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnpauseSandbox: _TypeAlias = UnpauseSandbox  # noqa: Y015
+
+@_typing.final
+class FlushSandbox(_message.Message):
+    """Has the guest write out what it has not synced. A paused one did so as it was paused."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FlushSandbox: _TypeAlias = FlushSandbox  # noqa: Y015
+
+@_typing.final
+class CaptureSandbox(_message.Message):
+    """Takes a snapshot and stores it. The sandbox is left running or paused, as it was."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    DISK_ONLY_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    PARENTS_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    snapshot_id: _builtins.str
+    disk_only: _builtins.bool
+    @_builtins.property
+    def ticket(self) -> _common_pb2.Ticket: ...
+    @_builtins.property
+    def parents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Stored snapshots to compare it with, the latest first."""
+
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        snapshot_id: _builtins.str = ...,
+        disk_only: _builtins.bool = ...,
+        ticket: _common_pb2.Ticket | None = ...,
+        parents: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ticket", b"ticket"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_only", b"disk_only", "parents", b"parents", "sandbox_id", b"sandbox_id", "snapshot_id", b"snapshot_id", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CaptureSandbox: _TypeAlias = CaptureSandbox  # noqa: Y015
+
+@_typing.final
+class PruneSnapshots(_message.Message):
+    """Deletes these from the node, and answers with the ones that it still has."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SNAPSHOT_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def snapshot_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        snapshot_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["snapshot_ids", b"snapshot_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PruneSnapshots: _TypeAlias = PruneSnapshots  # noqa: Y015
 
 @_typing.final
 class UpdateSandbox(_message.Message):
@@ -341,15 +561,19 @@ class RemoveSandbox(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
+    cause: _builtins.str
+    """What an attached caller is told. The default is that it was deleted."""
     def __init__(
         self,
         *,
         sandbox_id: _builtins.str = ...,
+        cause: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox_id", b"sandbox_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "sandbox_id", b"sandbox_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -362,21 +586,40 @@ class CommandResult(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    ACTIVITY_FIELD_NUMBER: _builtins.int
+    MARKS_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    FREEZE_SECONDS_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_IDS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
+    freeze_seconds: _builtins.float
     @_builtins.property
     def failure(self) -> _common_pb2.Failure: ...
     @_builtins.property
     def trace(self) -> _trace_pb2.Trace: ...
+    @_builtins.property
+    def activity(self) -> _common_pb2.Activity: ...
+    @_builtins.property
+    def marks(self) -> _common_pb2.ChangeMarks: ...
+    @_builtins.property
+    def snapshot(self) -> _common_pb2.StoredSnapshot: ...
+    @_builtins.property
+    def snapshot_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         sequence: _builtins.int = ...,
         failure: _common_pb2.Failure | None = ...,
         trace: _trace_pb2.Trace | None = ...,
+        activity: _common_pb2.Activity | None = ...,
+        marks: _common_pb2.ChangeMarks | None = ...,
+        snapshot: _common_pb2.StoredSnapshot | None = ...,
+        freeze_seconds: _builtins.float = ...,
+        snapshot_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "trace", b"trace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "failure", b"failure", "marks", b"marks", "snapshot", b"snapshot", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "sequence", b"sequence", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "failure", b"failure", "freeze_seconds", b"freeze_seconds", "marks", b"marks", "sequence", b"sequence", "snapshot", b"snapshot", "snapshot_ids", b"snapshot_ids", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

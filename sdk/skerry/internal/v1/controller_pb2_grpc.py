@@ -41,6 +41,11 @@ class ControllerServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.ReconcileSandboxRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.CollectGarbage = channel.unary_unary(
+                '/skerry.internal.v1.ControllerService/CollectGarbage',
+                request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.CollectGarbageRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class ControllerServiceServicer:
@@ -54,12 +59,24 @@ class ControllerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CollectGarbage(self, request, context):
+        """Says that a checkpoint was deleted, so its data need not wait for the next regular pass.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControllerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'ReconcileSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.ReconcileSandbox,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.ReconcileSandboxRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'CollectGarbage': grpc.unary_unary_rpc_method_handler(
+                    servicer.CollectGarbage,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.CollectGarbageRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
     }
@@ -101,6 +118,33 @@ class ControllerService:
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def CollectGarbage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.ControllerService/CollectGarbage',
+            skerry_dot_internal_dot_v1_dot_controller__pb2.CollectGarbageRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class NodeStreamServiceStub:
     """The one stream between the controller and each node. The node dials.
@@ -117,6 +161,11 @@ class NodeStreamServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.JoinRequest.SerializeToString,
                 response_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.JoinResponse.FromString,
                 _registered_method=True)
+        self.Leave = channel.unary_unary(
+                '/skerry.internal.v1.NodeStreamService/Leave',
+                request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.LeaveRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class NodeStreamServiceServicer:
@@ -130,6 +179,13 @@ class NodeStreamServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Leave(self, request, context):
+        """Suspends all of the caller's sandboxes. If that works, it gets no more while it stops.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_NodeStreamServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -137,6 +193,11 @@ def add_NodeStreamServiceServicer_to_server(servicer, server):
                     servicer.Join,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.JoinRequest.FromString,
                     response_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.JoinResponse.SerializeToString,
+            ),
+            'Leave': grpc.unary_unary_rpc_method_handler(
+                    servicer.Leave,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.LeaveRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -167,6 +228,33 @@ class NodeStreamService:
             '/skerry.internal.v1.NodeStreamService/Join',
             skerry_dot_internal_dot_v1_dot_controller__pb2.JoinRequest.SerializeToString,
             skerry_dot_internal_dot_v1_dot_controller__pb2.JoinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Leave(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.NodeStreamService/Leave',
+            skerry_dot_internal_dot_v1_dot_controller__pb2.LeaveRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -36,6 +36,8 @@ class ControllerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ControllerServiceAsyncStub: ...
     ReconcileSandbox: _grpc.UnaryUnaryMultiCallable[_controller_pb2.ReconcileSandboxRequest, _empty_pb2.Empty]
     """Makes the nodes match a sandbox's recorded intent, and returns when they do."""
+    CollectGarbage: _grpc.UnaryUnaryMultiCallable[_controller_pb2.CollectGarbageRequest, _empty_pb2.Empty]
+    """Says that a checkpoint was deleted, so its data need not wait for the next regular pass."""
 
 @_typing.type_check_only
 class ControllerServiceAsyncStub(ControllerServiceStub):
@@ -44,6 +46,8 @@ class ControllerServiceAsyncStub(ControllerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     ReconcileSandbox: _aio.UnaryUnaryMultiCallable[_controller_pb2.ReconcileSandboxRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Makes the nodes match a sandbox's recorded intent, and returns when they do."""
+    CollectGarbage: _aio.UnaryUnaryMultiCallable[_controller_pb2.CollectGarbageRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Says that a checkpoint was deleted, so its data need not wait for the next regular pass."""
 
 class ControllerServiceServicer(metaclass=_abc_1.ABCMeta):
     """What the API asks of the controller."""
@@ -56,6 +60,14 @@ class ControllerServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
         """Makes the nodes match a sandbox's recorded intent, and returns when they do."""
 
+    @_abc_1.abstractmethod
+    def CollectGarbage(
+        self,
+        request: _controller_pb2.CollectGarbageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Says that a checkpoint was deleted, so its data need not wait for the next regular pass."""
+
 def add_ControllerServiceServicer_to_server(servicer: ControllerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class NodeStreamServiceStub:
@@ -67,6 +79,8 @@ class NodeStreamServiceStub:
     def __new__(cls, channel: _aio.Channel) -> NodeStreamServiceAsyncStub: ...
     Join: _grpc.StreamStreamMultiCallable[_controller_pb2.JoinRequest, _controller_pb2.JoinResponse]
     """Begins with the node's hello and the controller's welcome, and lasts as long as both run."""
+    Leave: _grpc.UnaryUnaryMultiCallable[_controller_pb2.LeaveRequest, _empty_pb2.Empty]
+    """Suspends all of the caller's sandboxes. If that works, it gets no more while it stops."""
 
 @_typing.type_check_only
 class NodeStreamServiceAsyncStub(NodeStreamServiceStub):
@@ -75,6 +89,8 @@ class NodeStreamServiceAsyncStub(NodeStreamServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Join: _aio.StreamStreamMultiCallable[_controller_pb2.JoinRequest, _controller_pb2.JoinResponse]  # type: ignore[assignment]
     """Begins with the node's hello and the controller's welcome, and lasts as long as both run."""
+    Leave: _aio.UnaryUnaryMultiCallable[_controller_pb2.LeaveRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Suspends all of the caller's sandboxes. If that works, it gets no more while it stops."""
 
 class NodeStreamServiceServicer(metaclass=_abc_1.ABCMeta):
     """The one stream between the controller and each node. The node dials."""
@@ -86,5 +102,13 @@ class NodeStreamServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_controller_pb2.JoinResponse], _abc.AsyncIterator[_controller_pb2.JoinResponse]]:
         """Begins with the node's hello and the controller's welcome, and lasts as long as both run."""
+
+    @_abc_1.abstractmethod
+    def Leave(
+        self,
+        request: _controller_pb2.LeaveRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Suspends all of the caller's sandboxes. If that works, it gets no more while it stops."""
 
 def add_NodeStreamServiceServicer_to_server(servicer: NodeStreamServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -52,6 +52,38 @@ class SetSecretRequest(_message.Message):
 Global___SetSecretRequest: _TypeAlias = SetSecretRequest  # noqa: Y015
 
 @_typing.final
+class CopySecretsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    ORGANISATION_ID_FIELD_NUMBER: _builtins.int
+    PROJECT_ID_FIELD_NUMBER: _builtins.int
+    FROM_SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    TO_SANDBOX_IDS_FIELD_NUMBER: _builtins.int
+    key_id: _builtins.str
+    organisation_id: _builtins.str
+    project_id: _builtins.str
+    from_sandbox_id: _builtins.str
+    @_builtins.property
+    def to_sandbox_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        key_id: _builtins.str = ...,
+        organisation_id: _builtins.str = ...,
+        project_id: _builtins.str = ...,
+        from_sandbox_id: _builtins.str = ...,
+        to_sandbox_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_sandbox_id", b"from_sandbox_id", "key_id", b"key_id", "organisation_id", b"organisation_id", "project_id", b"project_id", "to_sandbox_ids", b"to_sandbox_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CopySecretsRequest: _TypeAlias = CopySecretsRequest  # noqa: Y015
+
+@_typing.final
 class RotateMasterKeyRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

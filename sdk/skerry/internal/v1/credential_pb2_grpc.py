@@ -42,6 +42,11 @@ class CredentialServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_credential__pb2.SetSecretRequest.SerializeToString,
                 response_deserializer=skerry_dot_v1_dot_secret__pb2.Secret.FromString,
                 _registered_method=True)
+        self.CopySecrets = channel.unary_unary(
+                '/skerry.internal.v1.CredentialService/CopySecrets',
+                request_serializer=skerry_dot_internal_dot_v1_dot_credential__pb2.CopySecretsRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.RotateMasterKey = channel.unary_unary(
                 '/skerry.internal.v1.CredentialService/RotateMasterKey',
                 request_serializer=skerry_dot_internal_dot_v1_dot_credential__pb2.RotateMasterKeyRequest.SerializeToString,
@@ -55,6 +60,13 @@ class CredentialServiceServicer:
 
     def SetSecret(self, request, context):
         """Checks, encrypts and stores a secret.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CopySecrets(self, request, context):
+        """Gives sandboxes copies of the secrets that are another's own.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -74,6 +86,11 @@ def add_CredentialServiceServicer_to_server(servicer, server):
                     servicer.SetSecret,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_credential__pb2.SetSecretRequest.FromString,
                     response_serializer=skerry_dot_v1_dot_secret__pb2.Secret.SerializeToString,
+            ),
+            'CopySecrets': grpc.unary_unary_rpc_method_handler(
+                    servicer.CopySecrets,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_credential__pb2.CopySecretsRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
             'RotateMasterKey': grpc.unary_unary_rpc_method_handler(
                     servicer.RotateMasterKey,
@@ -109,6 +126,33 @@ class CredentialService:
             '/skerry.internal.v1.CredentialService/SetSecret',
             skerry_dot_internal_dot_v1_dot_credential__pb2.SetSecretRequest.SerializeToString,
             skerry_dot_v1_dot_secret__pb2.Secret.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CopySecrets(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.CredentialService/CopySecrets',
+            skerry_dot_internal_dot_v1_dot_credential__pb2.CopySecretsRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

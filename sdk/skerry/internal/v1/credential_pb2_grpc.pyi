@@ -37,6 +37,8 @@ class CredentialServiceStub:
     def __new__(cls, channel: _aio.Channel) -> CredentialServiceAsyncStub: ...
     SetSecret: _grpc.UnaryUnaryMultiCallable[_credential_pb2.SetSecretRequest, _secret_pb2.Secret]
     """Checks, encrypts and stores a secret."""
+    CopySecrets: _grpc.UnaryUnaryMultiCallable[_credential_pb2.CopySecretsRequest, _empty_pb2.Empty]
+    """Gives sandboxes copies of the secrets that are another's own."""
     RotateMasterKey: _grpc.UnaryUnaryMultiCallable[_credential_pb2.RotateMasterKeyRequest, _credential_pb2.RotateMasterKeyResponse]
     """Encrypts everything under a new master key, and destroys the old one."""
 
@@ -47,6 +49,8 @@ class CredentialServiceAsyncStub(CredentialServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     SetSecret: _aio.UnaryUnaryMultiCallable[_credential_pb2.SetSecretRequest, _secret_pb2.Secret]  # type: ignore[assignment]
     """Checks, encrypts and stores a secret."""
+    CopySecrets: _aio.UnaryUnaryMultiCallable[_credential_pb2.CopySecretsRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Gives sandboxes copies of the secrets that are another's own."""
     RotateMasterKey: _aio.UnaryUnaryMultiCallable[_credential_pb2.RotateMasterKeyRequest, _credential_pb2.RotateMasterKeyResponse]  # type: ignore[assignment]
     """Encrypts everything under a new master key, and destroys the old one."""
 
@@ -60,6 +64,14 @@ class CredentialServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_secret_pb2.Secret, _abc.Awaitable[_secret_pb2.Secret]]:
         """Checks, encrypts and stores a secret."""
+
+    @_abc_1.abstractmethod
+    def CopySecrets(
+        self,
+        request: _credential_pb2.CopySecretsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Gives sandboxes copies of the secrets that are another's own."""
 
     @_abc_1.abstractmethod
     def RotateMasterKey(

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
+from skerry.internal.v1 import common_pb2 as skerry_dot_internal_dot_v1_dot_common__pb2
 from skerry.internal.v1 import dataplane_pb2 as skerry_dot_internal_dot_v1_dot_dataplane__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -58,10 +59,25 @@ class DataplaneServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.SetMachineEnvRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.PauseMachine = channel.unary_unary(
+                '/skerry.internal.v1.DataplaneService/PauseMachine',
+                request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.PauseMachineRequest.SerializeToString,
+                response_deserializer=skerry_dot_internal_dot_v1_dot_common__pb2.Activity.FromString,
+                _registered_method=True)
+        self.UnpauseMachine = channel.unary_unary(
+                '/skerry.internal.v1.DataplaneService/UnpauseMachine',
+                request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.UnpauseMachineRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.FlushMachine = channel.unary_unary(
+                '/skerry.internal.v1.DataplaneService/FlushMachine',
+                request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.FlushMachineRequest.SerializeToString,
+                response_deserializer=skerry_dot_internal_dot_v1_dot_common__pb2.ChangeMarks.FromString,
+                _registered_method=True)
         self.SaveMachine = channel.unary_unary(
                 '/skerry.internal.v1.DataplaneService/SaveMachine',
                 request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.SaveMachineRequest.SerializeToString,
-                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                response_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.SaveMachineResponse.FromString,
                 _registered_method=True)
         self.DeleteMachine = channel.unary_unary(
                 '/skerry.internal.v1.DataplaneService/DeleteMachine',
@@ -109,8 +125,30 @@ class DataplaneServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PauseMachine(self, request, context):
+        """Stops a machine until it is unpaused, and refuses new calls to its guest meanwhile.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnpauseMachine(self, request, context):
+        """Lets it run on, and corrects its clock.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FlushMachine(self, request, context):
+        """Has a running guest write out its filesystems, within a deadline.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SaveMachine(self, request, context):
-        """Pauses a machine, and writes its memory and device state for CommitSnapshot.
+        """Freezes a machine for as long as it takes to capture its memory, devices and disk for
+        CommitSnapshot.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -153,10 +191,25 @@ def add_DataplaneServiceServicer_to_server(servicer, server):
                     request_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.SetMachineEnvRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
+            'PauseMachine': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseMachine,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.PauseMachineRequest.FromString,
+                    response_serializer=skerry_dot_internal_dot_v1_dot_common__pb2.Activity.SerializeToString,
+            ),
+            'UnpauseMachine': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnpauseMachine,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.UnpauseMachineRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'FlushMachine': grpc.unary_unary_rpc_method_handler(
+                    servicer.FlushMachine,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.FlushMachineRequest.FromString,
+                    response_serializer=skerry_dot_internal_dot_v1_dot_common__pb2.ChangeMarks.SerializeToString,
+            ),
             'SaveMachine': grpc.unary_unary_rpc_method_handler(
                     servicer.SaveMachine,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.SaveMachineRequest.FromString,
-                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                    response_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.SaveMachineResponse.SerializeToString,
             ),
             'DeleteMachine': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteMachine,
@@ -291,6 +344,87 @@ class DataplaneService:
             _registered_method=True)
 
     @staticmethod
+    def PauseMachine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.DataplaneService/PauseMachine',
+            skerry_dot_internal_dot_v1_dot_dataplane__pb2.PauseMachineRequest.SerializeToString,
+            skerry_dot_internal_dot_v1_dot_common__pb2.Activity.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnpauseMachine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.DataplaneService/UnpauseMachine',
+            skerry_dot_internal_dot_v1_dot_dataplane__pb2.UnpauseMachineRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FlushMachine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.DataplaneService/FlushMachine',
+            skerry_dot_internal_dot_v1_dot_dataplane__pb2.FlushMachineRequest.SerializeToString,
+            skerry_dot_internal_dot_v1_dot_common__pb2.ChangeMarks.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def SaveMachine(request,
             target,
             options=(),
@@ -306,7 +440,7 @@ class DataplaneService:
             target,
             '/skerry.internal.v1.DataplaneService/SaveMachine',
             skerry_dot_internal_dot_v1_dot_dataplane__pb2.SaveMachineRequest.SerializeToString,
-            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            skerry_dot_internal_dot_v1_dot_dataplane__pb2.SaveMachineResponse.FromString,
             options,
             channel_credentials,
             insecure,

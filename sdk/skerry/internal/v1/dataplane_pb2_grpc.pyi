@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
+from skerry.internal.v1 import common_pb2 as _common_pb2
 from skerry.internal.v1 import dataplane_pb2 as _dataplane_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -45,8 +46,16 @@ class DataplaneServiceStub:
     """Restores a machine from a snapshot, and returns when it is awake."""
     SetMachineEnv: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.SetMachineEnvRequest, _empty_pb2.Empty]
     """Replaces the variables that a machine's later commands get."""
-    SaveMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.SaveMachineRequest, _empty_pb2.Empty]
-    """Pauses a machine, and writes its memory and device state for CommitSnapshot."""
+    PauseMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.PauseMachineRequest, _common_pb2.Activity]
+    """Stops a machine until it is unpaused, and refuses new calls to its guest meanwhile."""
+    UnpauseMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.UnpauseMachineRequest, _empty_pb2.Empty]
+    """Lets it run on, and corrects its clock."""
+    FlushMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.FlushMachineRequest, _common_pb2.ChangeMarks]
+    """Has a running guest write out its filesystems, within a deadline."""
+    SaveMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.SaveMachineRequest, _dataplane_pb2.SaveMachineResponse]
+    """Freezes a machine for as long as it takes to capture its memory, devices and disk for
+    CommitSnapshot.
+    """
     DeleteMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.DeleteMachineRequest, _empty_pb2.Empty]
     """Kills a machine, and removes its jail and cgroup. It can be repeated."""
     WatchMachines: _grpc.UnaryStreamMultiCallable[_dataplane_pb2.WatchMachinesRequest, _dataplane_pb2.WatchMachinesResponse]
@@ -68,8 +77,16 @@ class DataplaneServiceAsyncStub(DataplaneServiceStub):
     """Restores a machine from a snapshot, and returns when it is awake."""
     SetMachineEnv: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.SetMachineEnvRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Replaces the variables that a machine's later commands get."""
-    SaveMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.SaveMachineRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Pauses a machine, and writes its memory and device state for CommitSnapshot."""
+    PauseMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.PauseMachineRequest, _common_pb2.Activity]  # type: ignore[assignment]
+    """Stops a machine until it is unpaused, and refuses new calls to its guest meanwhile."""
+    UnpauseMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.UnpauseMachineRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Lets it run on, and corrects its clock."""
+    FlushMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.FlushMachineRequest, _common_pb2.ChangeMarks]  # type: ignore[assignment]
+    """Has a running guest write out its filesystems, within a deadline."""
+    SaveMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.SaveMachineRequest, _dataplane_pb2.SaveMachineResponse]  # type: ignore[assignment]
+    """Freezes a machine for as long as it takes to capture its memory, devices and disk for
+    CommitSnapshot.
+    """
     DeleteMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.DeleteMachineRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Kills a machine, and removes its jail and cgroup. It can be repeated."""
     WatchMachines: _aio.UnaryStreamMultiCallable[_dataplane_pb2.WatchMachinesRequest, _dataplane_pb2.WatchMachinesResponse]  # type: ignore[assignment]
@@ -114,12 +131,38 @@ class DataplaneServiceServicer(metaclass=_abc_1.ABCMeta):
         """Replaces the variables that a machine's later commands get."""
 
     @_abc_1.abstractmethod
+    def PauseMachine(
+        self,
+        request: _dataplane_pb2.PauseMachineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_common_pb2.Activity, _abc.Awaitable[_common_pb2.Activity]]:
+        """Stops a machine until it is unpaused, and refuses new calls to its guest meanwhile."""
+
+    @_abc_1.abstractmethod
+    def UnpauseMachine(
+        self,
+        request: _dataplane_pb2.UnpauseMachineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Lets it run on, and corrects its clock."""
+
+    @_abc_1.abstractmethod
+    def FlushMachine(
+        self,
+        request: _dataplane_pb2.FlushMachineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_common_pb2.ChangeMarks, _abc.Awaitable[_common_pb2.ChangeMarks]]:
+        """Has a running guest write out its filesystems, within a deadline."""
+
+    @_abc_1.abstractmethod
     def SaveMachine(
         self,
         request: _dataplane_pb2.SaveMachineRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Pauses a machine, and writes its memory and device state for CommitSnapshot."""
+    ) -> _typing.Union[_dataplane_pb2.SaveMachineResponse, _abc.Awaitable[_dataplane_pb2.SaveMachineResponse]]:
+        """Freezes a machine for as long as it takes to capture its memory, devices and disk for
+        CommitSnapshot.
+        """
 
     @_abc_1.abstractmethod
     def DeleteMachine(

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from skerry.internal.v1 import common_pb2 as skerry_dot_internal_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!skerry/internal/v1/template.proto\x12\x12skerry.internal.v1\x1a\x1fskerry/internal/v1/common.proto\"\x16\n\x14ListTemplatesRequest\"H\n\x15ListTemplatesResponse\x12/\n\ttemplates\x18\x01 \x03(\x0b\x32\x1c.skerry.internal.v1.Template\"f\n\x16GetBaseSnapshotRequest\x12\x10\n\x08template\x18\x01 \x01(\t\x12(\n\x05shape\x18\x02 \x01(\x0b\x32\x19.skerry.internal.v1.Shape\x12\x10\n\x08\x64isk_mib\x18\x03 \x01(\x05\"#\n\x0c\x42\x61seSnapshot\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t2\xd8\x01\n\x0fTemplateService\x12\x64\n\rListTemplates\x12(.skerry.internal.v1.ListTemplatesRequest\x1a).skerry.internal.v1.ListTemplatesResponse\x12_\n\x0fGetBaseSnapshot\x12*.skerry.internal.v1.GetBaseSnapshotRequest\x1a .skerry.internal.v1.BaseSnapshotb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!skerry/internal/v1/template.proto\x12\x12skerry.internal.v1\x1a\x1fskerry/internal/v1/common.proto\"\x16\n\x14ListTemplatesRequest\"H\n\x15ListTemplatesResponse\x12/\n\ttemplates\x18\x01 \x03(\x0b\x32\x1c.skerry.internal.v1.Template\"f\n\x16GetBaseSnapshotRequest\x12\x10\n\x08template\x18\x01 \x01(\t\x12(\n\x05shape\x18\x02 \x01(\x0b\x32\x19.skerry.internal.v1.Shape\x12\x10\n\x08\x64isk_mib\x18\x03 \x01(\x05\"#\n\x0c\x42\x61seSnapshot\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"\x11\n\x0fGetGuestRequest\")\n\x05Guest\x12\r\n\x05image\x18\x01 \x01(\t\x12\x11\n\tauthority\x18\x02 \x01(\t2\xa4\x02\n\x0fTemplateService\x12\x64\n\rListTemplates\x12(.skerry.internal.v1.ListTemplatesRequest\x1a).skerry.internal.v1.ListTemplatesResponse\x12_\n\x0fGetBaseSnapshot\x12*.skerry.internal.v1.GetBaseSnapshotRequest\x1a .skerry.internal.v1.BaseSnapshot\x12J\n\x08GetGuest\x12#.skerry.internal.v1.GetGuestRequest\x1a\x19.skerry.internal.v1.Guestb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,6 +40,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETBASESNAPSHOTREQUEST']._serialized_end=290
   _globals['_BASESNAPSHOT']._serialized_start=292
   _globals['_BASESNAPSHOT']._serialized_end=327
-  _globals['_TEMPLATESERVICE']._serialized_start=330
-  _globals['_TEMPLATESERVICE']._serialized_end=546
+  _globals['_GETGUESTREQUEST']._serialized_start=329
+  _globals['_GETGUESTREQUEST']._serialized_end=346
+  _globals['_GUEST']._serialized_start=348
+  _globals['_GUEST']._serialized_end=389
+  _globals['_TEMPLATESERVICE']._serialized_start=392
+  _globals['_TEMPLATESERVICE']._serialized_end=684
 # @@protoc_insertion_point(module_scope)

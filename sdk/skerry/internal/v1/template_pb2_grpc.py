@@ -45,6 +45,11 @@ class TemplateServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_template__pb2.GetBaseSnapshotRequest.SerializeToString,
                 response_deserializer=skerry_dot_internal_dot_v1_dot_template__pb2.BaseSnapshot.FromString,
                 _registered_method=True)
+        self.GetGuest = channel.unary_unary(
+                '/skerry.internal.v1.TemplateService/GetGuest',
+                request_serializer=skerry_dot_internal_dot_v1_dot_template__pb2.GetGuestRequest.SerializeToString,
+                response_deserializer=skerry_dot_internal_dot_v1_dot_template__pb2.Guest.FromString,
+                _registered_method=True)
 
 
 class TemplateServiceServicer:
@@ -65,6 +70,13 @@ class TemplateServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetGuest(self, request, context):
+        """Returns what a cold boot needs beside a disk.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TemplateServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_TemplateServiceServicer_to_server(servicer, server):
                     servicer.GetBaseSnapshot,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_template__pb2.GetBaseSnapshotRequest.FromString,
                     response_serializer=skerry_dot_internal_dot_v1_dot_template__pb2.BaseSnapshot.SerializeToString,
+            ),
+            'GetGuest': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetGuest,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_template__pb2.GetGuestRequest.FromString,
+                    response_serializer=skerry_dot_internal_dot_v1_dot_template__pb2.Guest.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class TemplateService:
             '/skerry.internal.v1.TemplateService/GetBaseSnapshot',
             skerry_dot_internal_dot_v1_dot_template__pb2.GetBaseSnapshotRequest.SerializeToString,
             skerry_dot_internal_dot_v1_dot_template__pb2.BaseSnapshot.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetGuest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.TemplateService/GetGuest',
+            skerry_dot_internal_dot_v1_dot_template__pb2.GetGuestRequest.SerializeToString,
+            skerry_dot_internal_dot_v1_dot_template__pb2.Guest.FromString,
             options,
             channel_credentials,
             insecure,

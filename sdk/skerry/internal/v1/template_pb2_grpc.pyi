@@ -37,6 +37,8 @@ class TemplateServiceStub:
     """Lists the templates that the node holds."""
     GetBaseSnapshot: _grpc.UnaryUnaryMultiCallable[_template_pb2.GetBaseSnapshotRequest, _template_pb2.BaseSnapshot]
     """Returns the snapshot that a create restores, and boots the template to make it on first use."""
+    GetGuest: _grpc.UnaryUnaryMultiCallable[_template_pb2.GetGuestRequest, _template_pb2.Guest]
+    """Returns what a cold boot needs beside a disk."""
 
 @_typing.type_check_only
 class TemplateServiceAsyncStub(TemplateServiceStub):
@@ -47,6 +49,8 @@ class TemplateServiceAsyncStub(TemplateServiceStub):
     """Lists the templates that the node holds."""
     GetBaseSnapshot: _aio.UnaryUnaryMultiCallable[_template_pb2.GetBaseSnapshotRequest, _template_pb2.BaseSnapshot]  # type: ignore[assignment]
     """Returns the snapshot that a create restores, and boots the template to make it on first use."""
+    GetGuest: _aio.UnaryUnaryMultiCallable[_template_pb2.GetGuestRequest, _template_pb2.Guest]  # type: ignore[assignment]
+    """Returns what a cold boot needs beside a disk."""
 
 class TemplateServiceServicer(metaclass=_abc_1.ABCMeta):
     """The node's templates and their base snapshots."""
@@ -66,5 +70,13 @@ class TemplateServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_template_pb2.BaseSnapshot, _abc.Awaitable[_template_pb2.BaseSnapshot]]:
         """Returns the snapshot that a create restores, and boots the template to make it on first use."""
+
+    @_abc_1.abstractmethod
+    def GetGuest(
+        self,
+        request: _template_pb2.GetGuestRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_template_pb2.Guest, _abc.Awaitable[_template_pb2.Guest]]:
+        """Returns what a cold boot needs beside a disk."""
 
 def add_TemplateServiceServicer_to_server(servicer: TemplateServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
+from skerry.internal.v1 import common_pb2 as skerry_dot_internal_dot_v1_dot_common__pb2
 from skerry.internal.v1 import volume_pb2 as skerry_dot_internal_dot_v1_dot_volume__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -56,6 +57,16 @@ class VolumeServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.CommitSnapshotRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.StoreSnapshot = channel.unary_unary(
+                '/skerry.internal.v1.VolumeService/StoreSnapshot',
+                request_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.StoreSnapshotRequest.SerializeToString,
+                response_deserializer=skerry_dot_internal_dot_v1_dot_common__pb2.StoredSnapshot.FromString,
+                _registered_method=True)
+        self.FetchSnapshot = channel.unary_unary(
+                '/skerry.internal.v1.VolumeService/FetchSnapshot',
+                request_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.FetchSnapshotRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.ListSnapshots = channel.unary_unary(
                 '/skerry.internal.v1.VolumeService/ListSnapshots',
                 request_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.ListSnapshotsRequest.SerializeToString,
@@ -85,7 +96,8 @@ class VolumeServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CloneDisk(self, request, context):
-        """Gives a machine its root disk, as a reflink.
+        """Gives a machine its root disk and any memory, sharing their blocks with the source. With no
+        source, it checks and grows the disk that the machine has.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -99,7 +111,21 @@ class VolumeServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CommitSnapshot(self, request, context):
-        """Makes a durable snapshot from a paused machine's disk and what SaveMachine wrote.
+        """Makes a snapshot in the pool from what SaveMachine captured, or from the disk as it is now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StoreSnapshot(self, request, context):
+        """Puts what a snapshot changed into the object store.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchSnapshot(self, request, context):
+        """Brings a snapshot into the pool, unless it is there, and verifies all that it reads.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -147,6 +173,16 @@ def add_VolumeServiceServicer_to_server(servicer, server):
             'CommitSnapshot': grpc.unary_unary_rpc_method_handler(
                     servicer.CommitSnapshot,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.CommitSnapshotRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'StoreSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.StoreSnapshot,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.StoreSnapshotRequest.FromString,
+                    response_serializer=skerry_dot_internal_dot_v1_dot_common__pb2.StoredSnapshot.SerializeToString,
+            ),
+            'FetchSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.FetchSnapshot,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.FetchSnapshotRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
             'ListSnapshots': grpc.unary_unary_rpc_method_handler(
@@ -273,6 +309,60 @@ class VolumeService:
             target,
             '/skerry.internal.v1.VolumeService/CommitSnapshot',
             skerry_dot_internal_dot_v1_dot_volume__pb2.CommitSnapshotRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StoreSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.VolumeService/StoreSnapshot',
+            skerry_dot_internal_dot_v1_dot_volume__pb2.StoreSnapshotRequest.SerializeToString,
+            skerry_dot_internal_dot_v1_dot_common__pb2.StoredSnapshot.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.VolumeService/FetchSnapshot',
+            skerry_dot_internal_dot_v1_dot_volume__pb2.FetchSnapshotRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,

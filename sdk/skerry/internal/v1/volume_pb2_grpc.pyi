@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
+from skerry.internal.v1 import common_pb2 as _common_pb2
 from skerry.internal.v1 import volume_pb2 as _volume_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -37,11 +38,17 @@ class VolumeServiceStub:
     ImportImage: _grpc.UnaryUnaryMultiCallable[_volume_pb2.ImportImageRequest, _volume_pb2.ImportImageResponse]
     """Copies a built guest or template from the cache into the pool."""
     CloneDisk: _grpc.UnaryUnaryMultiCallable[_volume_pb2.CloneDiskRequest, _empty_pb2.Empty]
-    """Gives a machine its root disk, as a reflink."""
+    """Gives a machine its root disk and any memory, sharing their blocks with the source. With no
+    source, it checks and grows the disk that the machine has.
+    """
     DeleteDisk: _grpc.UnaryUnaryMultiCallable[_volume_pb2.DeleteDiskRequest, _empty_pb2.Empty]
     """Removes a machine's root disk."""
     CommitSnapshot: _grpc.UnaryUnaryMultiCallable[_volume_pb2.CommitSnapshotRequest, _empty_pb2.Empty]
-    """Makes a durable snapshot from a paused machine's disk and what SaveMachine wrote."""
+    """Makes a snapshot in the pool from what SaveMachine captured, or from the disk as it is now."""
+    StoreSnapshot: _grpc.UnaryUnaryMultiCallable[_volume_pb2.StoreSnapshotRequest, _common_pb2.StoredSnapshot]
+    """Puts what a snapshot changed into the object store."""
+    FetchSnapshot: _grpc.UnaryUnaryMultiCallable[_volume_pb2.FetchSnapshotRequest, _empty_pb2.Empty]
+    """Brings a snapshot into the pool, unless it is there, and verifies all that it reads."""
     ListSnapshots: _grpc.UnaryUnaryMultiCallable[_volume_pb2.ListSnapshotsRequest, _volume_pb2.ListSnapshotsResponse]
     """Lists the snapshots in the pool, oldest first."""
     DeleteSnapshot: _grpc.UnaryUnaryMultiCallable[_volume_pb2.DeleteSnapshotRequest, _empty_pb2.Empty]
@@ -57,11 +64,17 @@ class VolumeServiceAsyncStub(VolumeServiceStub):
     ImportImage: _aio.UnaryUnaryMultiCallable[_volume_pb2.ImportImageRequest, _volume_pb2.ImportImageResponse]  # type: ignore[assignment]
     """Copies a built guest or template from the cache into the pool."""
     CloneDisk: _aio.UnaryUnaryMultiCallable[_volume_pb2.CloneDiskRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Gives a machine its root disk, as a reflink."""
+    """Gives a machine its root disk and any memory, sharing their blocks with the source. With no
+    source, it checks and grows the disk that the machine has.
+    """
     DeleteDisk: _aio.UnaryUnaryMultiCallable[_volume_pb2.DeleteDiskRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Removes a machine's root disk."""
     CommitSnapshot: _aio.UnaryUnaryMultiCallable[_volume_pb2.CommitSnapshotRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Makes a durable snapshot from a paused machine's disk and what SaveMachine wrote."""
+    """Makes a snapshot in the pool from what SaveMachine captured, or from the disk as it is now."""
+    StoreSnapshot: _aio.UnaryUnaryMultiCallable[_volume_pb2.StoreSnapshotRequest, _common_pb2.StoredSnapshot]  # type: ignore[assignment]
+    """Puts what a snapshot changed into the object store."""
+    FetchSnapshot: _aio.UnaryUnaryMultiCallable[_volume_pb2.FetchSnapshotRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Brings a snapshot into the pool, unless it is there, and verifies all that it reads."""
     ListSnapshots: _aio.UnaryUnaryMultiCallable[_volume_pb2.ListSnapshotsRequest, _volume_pb2.ListSnapshotsResponse]  # type: ignore[assignment]
     """Lists the snapshots in the pool, oldest first."""
     DeleteSnapshot: _aio.UnaryUnaryMultiCallable[_volume_pb2.DeleteSnapshotRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -86,7 +99,9 @@ class VolumeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _volume_pb2.CloneDiskRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Gives a machine its root disk, as a reflink."""
+        """Gives a machine its root disk and any memory, sharing their blocks with the source. With no
+        source, it checks and grows the disk that the machine has.
+        """
 
     @_abc_1.abstractmethod
     def DeleteDisk(
@@ -102,7 +117,23 @@ class VolumeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _volume_pb2.CommitSnapshotRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Makes a durable snapshot from a paused machine's disk and what SaveMachine wrote."""
+        """Makes a snapshot in the pool from what SaveMachine captured, or from the disk as it is now."""
+
+    @_abc_1.abstractmethod
+    def StoreSnapshot(
+        self,
+        request: _volume_pb2.StoreSnapshotRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_common_pb2.StoredSnapshot, _abc.Awaitable[_common_pb2.StoredSnapshot]]:
+        """Puts what a snapshot changed into the object store."""
+
+    @_abc_1.abstractmethod
+    def FetchSnapshot(
+        self,
+        request: _volume_pb2.FetchSnapshotRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Brings a snapshot into the pool, unless it is there, and verifies all that it reads."""
 
     @_abc_1.abstractmethod
     def ListSnapshots(

@@ -1,0 +1,60 @@
+from google.protobuf.empty_pb2 import Empty
+
+from skerry.v1 import checkpoint_pb2 as pb
+from skerry.v1 import checkpoint_pb2_grpc
+from skerry_common.interceptor import Context
+from skerry_common.validation import check_request_id
+from skerry_services.api import requests
+from skerry_services.api.auth import caller
+from skerry_services.api.intents import Intents
+from skerry_services.api.paging import Page
+from skerry_store import checkpoints, receipts
+from skerry_store.database import Database
+from skerry_store.lifecycle import Verb
+from skerry_store.operations import Arguments
+
+
+class CheckpointServicer(checkpoint_pb2_grpc.CheckpointServiceServicer):
+    def __init__(self, database: Database, intents: Intents) -> None:
+        self._database = database
+        self._intents = intents
+
+    async def CreateCheckpoint(
+        self, request: pb.CreateCheckpointRequest, context: Context
+    ) -> pb.Checkpoint:
+        asked = request.checkpoint
+        if asked.name:
+            requests.check_name(asked.name, checkpoints.ID_PREFIX)
+        sandbox = await requests.find_sandbox(self._database, asked.sandbox)
+        arguments = Arguments(name=asked.name or None, disk_only=asked.disk_only)
+        (id,) = await self._intents.operate(
+            sandbox.id, Verb.CHECKPOINT, arguments, request.request_id
+        )
+        return (await requests.find_checkpoint(self._database, id)).to_message()
+
+    async def GetCheckpoint(
+        self, request: pb.GetCheckpointRequest, context: Context
+    ) -> pb.Checkpoint:
+        return (await requests.find_checkpoint(self._database, request.checkpoint)).to_message()
+
+    async def ListCheckpoints(
+        self, request: pb.ListCheckpointsRequest, context: Context
+    ) -> pb.ListCheckpointsResponse:
+        query = ("checkpoints", caller().project_id, request.sandbox)
+        page = Page(request.page_size, request.page_token, query)
+        sandbox_id = await requests.sandbox_id(self._database, request.sandbox) or None
+        found = await checkpoints.page(self._database, caller(), sandbox_id, page.after, page.fetch)
+        items, token = page.cut([each.to_message() for each in found], checkpoints.position)
+        return pb.ListCheckpointsResponse(checkpoints=items, next_page_token=token)
+
+    async def DeleteCheckpoint(
+        self, request: pb.DeleteCheckpointRequest, context: Context
+    ) -> Empty:
+        check_request_id(request.request_id)
+        async with self._database.transaction() as transaction:
+            subject = ("delete checkpoint", caller().project_id, request.checkpoint)
+            if await receipts.claim(transaction, *subject, request_id=request.request_id):
+                checkpoint = await requests.find_checkpoint(transaction, request.checkpoint)
+                await checkpoints.delete(transaction, checkpoint.id)
+        await self._intents.collect_garbage()
+        return Empty()

@@ -1,0 +1,128 @@
+"""The object store, and the tickets by which nodes use it. Only this side has its credentials."""
+
+import asyncio
+import logging
+import re
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+from obstore.exceptions import BaseError
+from obstore.store import LocalStore, ObjectStore, S3Store
+
+from skerry.errors import NotFoundError, PermissionDeniedError, UnavailableError, printable
+from skerry.internal.v1.common_pb2 import Ticket
+from skerry_common import files, ids
+from skerry_common.layout import SNAPSHOT_PREFIX
+from skerry_common.settings import Settings
+from skerry_common.tasks import KeyedLock
+
+_KEY = re.compile(r"[a-z]+-[a-z0-9]+(\.[a-z0-9]+){2,3}")
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Grant:
+    organisation_id: str
+    # The snapshot that it may write, if any, beside the shared ones that this stands on.
+    snapshot_id: str
+
+
+def stem_of(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def instance_of(key: str) -> str:
+    return key.partition(".")[0]
+
+
+class Objects:
+    def __init__(self, settings: Settings) -> None:
+        self._folder = settings.objects_folder
+        self._store: ObjectStore = (
+            LocalStore(self._folder)
+            if self._folder
+            else S3Store.from_url(
+                settings.object_store_url or "",
+                client_options={"allow_http": True, "timeout": timedelta(minutes=5)},
+                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=30)},
+            )
+        )
+        self._grants: dict[str, Grant] = {}
+        self.uploads_ended: Counter[str] = Counter()
+        # What a crash in the middle of a put left behind, which listings do not show.
+        for staged in self._folder.glob("org-*/*#*") if self._folder else ():
+            staged.unlink()
+        # While an organisation's garbage is being deleted, none of its uploads may begin.
+        self.gate = KeyedLock()
+
+    @asynccontextmanager
+    async def ticket(self, organisation_id: str, snapshot_id: str = "") -> AsyncIterator[Ticket]:
+        """What it writes is safe from collection until the block ends."""
+        id = secrets.token_hex(16)
+        async with self.gate(organisation_id):
+            self._grants[id] = Grant(organisation_id, snapshot_id)
+        try:
+            yield Ticket(id=id)
+        finally:
+            del self._grants[id]
+            self.uploads_ended[organisation_id] += bool(snapshot_id)
+
+    def uploads(self) -> list[Grant]:
+        return [grant for grant in self._grants.values() if grant.snapshot_id]
+
+    async def put(self, ticket: Ticket, key: str, content: bytes) -> None:
+        path, writable = self._path(ticket, key), self._grants[ticket.id].snapshot_id
+        is_users = ids.has_form(SNAPSHOT_PREFIX, instance_of(key))
+        if not writable or (is_users and instance_of(key) != writable):
+            raise PermissionDeniedError("this ticket is not for that snapshot")
+        with _explaining():
+            await self._store.put_async(path, content, use_multipart=False)
+            if self._folder:
+                # A folder, unlike S3, has promised nothing until it is told to.
+                for each in (self._folder / path, (self._folder / path).parent, self._folder):
+                    await asyncio.to_thread(files.sync, each)
+
+    async def get(self, ticket: Ticket, key: str) -> bytes:
+        path = self._path(ticket, key)
+        with _explaining():
+            try:
+                return bytes(await (await self._store.get_async(path)).bytes_async())
+            except FileNotFoundError:
+                raise NotFoundError(f"there is no object {key}") from None
+
+    async def keys(self, organisation_id: str) -> list[str]:
+        with _explaining():
+            found = await self._store.list(f"{organisation_id}/").collect_async()
+        # Whatever else is kept in the same place is not Skerry's to delete.
+        names = (each["path"].removeprefix(f"{organisation_id}/") for each in found)
+        return [name for name in names if _KEY.fullmatch(name)]
+
+    async def delete(self, organisation_id: str, keys: Collection[str]) -> None:
+        if keys:
+            with _explaining():
+                await self._store.delete_async([f"{organisation_id}/{key}" for key in keys])
+                if self._folder:
+                    await asyncio.to_thread(files.sync, self._folder / organisation_id)
+
+    def _path(self, ticket: Ticket, key: str) -> str:
+        if ticket.id not in self._grants or not _KEY.fullmatch(key):
+            raise PermissionDeniedError("the ticket has ended, or the key is malformed")
+        return f"{self._grants[ticket.id].organisation_id}/{key}"
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except (BaseError, OSError) as error:
+        cause = printable(str(error).partition("\n")[0].rpartition(": ")[2], 200)
+        _log.warning("the object store failed: %s", printable(str(error)))
+        raise UnavailableError(
+            f"the object store failed ({cause}); check its space, and object_store_url",
+            "STORE_FAILED",
+        ) from None

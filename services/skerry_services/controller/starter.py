@@ -1,0 +1,109 @@
+"""Gives sandboxes their VMs: chooses the node, and says what to start from."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from google.protobuf.empty_pb2 import Empty
+
+from skerry.errors import SkerryError
+from skerry.internal.v1 import controller_pb2 as pb
+from skerry.internal.v1.common_pb2 import Shape, StoredSnapshot
+from skerry.internal.v1.gateway_pb2 import Egress
+from skerry.v1.sandbox_pb2 import Policy
+from skerry_common import headers
+from skerry_services.controller import placement
+from skerry_services.controller.fleet import Fleet, Session
+from skerry_services.controller.objects import Objects
+from skerry_store import sandboxes, secrets, snapshots
+from skerry_store.database import Database
+from skerry_store.sandboxes import Heads, Sandbox, Spec
+
+
+class Starter:
+    def __init__(self, database: Database, fleet: Fleet, objects: Objects) -> None:
+        self._database = database
+        self._fleet = fleet
+        self._objects = objects
+
+    async def choose(self, sandbox: Sandbox, spec: Spec, heads: Heads | None) -> Session:
+        """With no heads, it starts from the disk that it has. One that is on a node stays there.
+
+        The caller must reserve its memory before it awaits anything else.
+        """
+        source = heads and heads.disk_snapshot
+        snapshot = await snapshots.get(self._database, source) if source else None
+        if sandbox.is_resident and sandbox.node:
+            sessions = {sandbox.node: await self._fleet.session(sandbox.node)}
+        else:
+            sessions = await self._fleet.sessions()
+        nodes = [each.candidate(sandbox.id) for each in sessions.values() if not each.is_leaving]
+        if snapshot and heads and heads.memory_snapshot:
+            nodes = list(placement.for_memory_of(snapshot, nodes))
+        elif heads and not snapshot:
+            nodes = list(placement.for_template(spec, nodes))
+        return sessions[placement.choose(spec, nodes, snapshot.node if snapshot else None).name]
+
+    async def fetch(self, session: Session, snapshot_id: str) -> None:
+        async with self._fetching(snapshot_id) as fetch:
+            await session.send(pb.Command(fetch=fetch))
+
+    async def start(self, sandbox: Sandbox, spec: Spec, heads: Heads | None) -> None:
+        """On the node, and with the generation, that the sandbox has been given."""
+        assert sandbox.node is not None
+        egress, env = await self._egress_and_env(sandbox, sandbox.node)
+        session = await self._fleet.session(sandbox.node)
+        start = pb.StartSandbox(
+            sandbox_id=sandbox.id,
+            generation=sandbox.generation,
+            template=spec.template,
+            shape=Shape(vcpus=spec.vcpus, memory_mib=spec.memory_mib),
+            disk_mib=spec.disk_mib,
+            env=env,
+            egress=egress,
+            reboot=None if heads else Empty(),
+        )
+        session.reserve(sandbox.id, spec.memory_mib)
+        try:
+            if heads and heads.disk_snapshot:
+                async with self._fetching(heads.disk_snapshot) as fetch:
+                    (start.restore if heads.memory_snapshot else start.boot).CopyFrom(fetch)
+                    await session.send(pb.Command(start=start))
+            else:
+                await session.send(pb.Command(start=start))
+        except SkerryError:
+            session.release(sandbox.id)
+            raise
+
+    async def update(self, sandbox: Sandbox) -> None:
+        if sandbox.node and sandbox.applied_egress_version < sandbox.egress_version:
+            egress, env = await self._egress_and_env(sandbox, sandbox.node)
+            update = pb.UpdateSandbox(sandbox_id=sandbox.id, env=env, egress=egress)
+            await (await self._fleet.session(sandbox.node)).send(pb.Command(update=update))
+            await sandboxes.mark_egress_applied(self._database, sandbox.id, egress.version)
+
+    @asynccontextmanager
+    async def _fetching(self, snapshot_id: str) -> AsyncIterator[pb.FetchSnapshot]:
+        snapshot = await snapshots.get(self._database, snapshot_id)
+        async with self._objects.ticket(snapshot.organisation_id) as ticket:
+            stored = StoredSnapshot(snapshot_id=snapshot.id, sha256=snapshot.sha256)
+            yield pb.FetchSnapshot(ticket=ticket, snapshot=stored)
+
+    async def _egress_and_env(self, sandbox: Sandbox, node: str) -> tuple[Egress, dict[str, str]]:
+        """Only the secrets' names go this way. The gateway leases their values for itself."""
+        spec, granted = sandbox.spec, []
+        # A secret of the sandbox's own is set after its create, and counts as a change.
+        if spec.secrets or sandbox.egress_version > 1:
+            granted = (await secrets.granted(self._database, node, [sandbox.id])).get(
+                sandbox.id, []
+            )
+        egress = Egress(
+            version=sandbox.egress_version,
+            policy=Policy(allow=spec.allow, deny=spec.deny),
+            secrets=dict.fromkeys([*spec.secrets, *(secret.place.name for secret in granted)]),
+        )
+        placeholders = {
+            secret.binding.env: headers.placeholder(secret.place.name)
+            for secret in reversed(granted)
+            if secret.binding.env
+        }
+        return egress, placeholders | spec.env

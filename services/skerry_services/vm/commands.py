@@ -1,0 +1,90 @@
+"""Carries out the controller's commands. What to do next, or undo, is for that to say."""
+
+from skerry.errors import FailedPreconditionError
+from skerry.internal.v1 import controller_pb2 as pb
+from skerry.internal.v1 import dataplane_pb2, volume_pb2
+from skerry_common import ids, telemetry
+from skerry_common.layout import SNAPSHOT_PREFIX
+from skerry_common.workers import Workers, call_dataplane, call_volume
+from skerry_services.vm import launcher
+from skerry_services.vm.sandboxes import Sandboxes
+
+
+class Commands:
+    def __init__(self, sandboxes: Sandboxes, workers: Workers) -> None:
+        self._sandboxes = sandboxes
+        self._workers = workers
+        self._dataplane, self._volume = workers.dataplane, workers.volume
+
+    async def carry_out(self, command: pb.Command) -> pb.CommandResult:
+        match command.WhichOneof("command"):
+            case "start":
+                await self._sandboxes.start(command.start)
+            case "update":
+                await self._sandboxes.update(command.update)
+            case "remove":
+                await self._sandboxes.remove(command.remove.sandbox_id, command.remove.cause)
+            case "pause":
+                return await self._pause(command.pause)
+            case "unpause":
+                await self._unpause(command.unpause.sandbox_id)
+            case "flush":
+                return await self._flush(command.flush.sandbox_id)
+            case "capture":
+                return await self._capture(command.capture)
+            case "fetch":
+                await launcher.fetch(self._workers, command.fetch)
+            case "prune":
+                return await self._prune(command.prune)
+            case _:
+                raise FailedPreconditionError("the node is older than the controller; upgrade it")
+        return pb.CommandResult()
+
+    async def _pause(self, command: pb.PauseSandbox) -> pb.CommandResult:
+        only_if = command.only_if if command.HasField("only_if") else None
+        request = dataplane_pb2.PauseMachineRequest(machine_id=command.sandbox_id, only_if=only_if)
+        async with self._sandboxes.turn(command.sandbox_id):
+            activity = await call_dataplane(self._dataplane.PauseMachine, request)
+        return pb.CommandResult(activity=activity)
+
+    async def _unpause(self, id: str) -> None:
+        request = dataplane_pb2.UnpauseMachineRequest(machine_id=id)
+        async with self._sandboxes.turn(id):
+            await call_dataplane(self._dataplane.UnpauseMachine, request)
+
+    async def _flush(self, id: str) -> pb.CommandResult:
+        request = dataplane_pb2.FlushMachineRequest(machine_id=id)
+        async with self._sandboxes.turn(id):
+            marks = await call_dataplane(self._dataplane.FlushMachine, request)
+        return pb.CommandResult(marks=marks)
+
+    async def _capture(self, command: pb.CaptureSandbox) -> pb.CommandResult:
+        id, snapshot_id, result = command.sandbox_id, command.snapshot_id, pb.CommandResult()
+        async with self._sandboxes.turn(id):
+            with telemetry.span("snapshot"):
+                if not command.disk_only:
+                    save = dataplane_pb2.SaveMachineRequest(machine_id=id)
+                    saved = await call_dataplane(
+                        self._dataplane.SaveMachine, save, timeout_seconds=None
+                    )
+                    result.freeze_seconds = saved.freeze_seconds
+                commit = volume_pb2.CommitSnapshotRequest(
+                    machine_id=id, snapshot_id=snapshot_id, disk_only=command.disk_only
+                )
+                await call_volume(self._volume.CommitSnapshot, commit, timeout_seconds=None)
+        with telemetry.span("store"):
+            store = volume_pb2.StoreSnapshotRequest(
+                snapshot_id=snapshot_id, ticket=command.ticket, parents=command.parents
+            )
+            result.snapshot.CopyFrom(
+                await call_volume(self._volume.StoreSnapshot, store, timeout_seconds=None)
+            )
+        return result
+
+    async def _prune(self, command: pb.PruneSnapshots) -> pb.CommandResult:
+        for id in command.snapshot_ids:
+            request = volume_pb2.DeleteSnapshotRequest(snapshot_id=id)
+            await call_volume(self._volume.DeleteSnapshot, request)
+        listing = await call_volume(self._volume.ListSnapshots, volume_pb2.ListSnapshotsRequest())
+        left = [id for id in listing.snapshot_ids if ids.has_form(SNAPSHOT_PREFIX, id)]
+        return pb.CommandResult(snapshot_ids=left)

@@ -1,0 +1,75 @@
+"""Gives a sandbox a VM: from a template, from a snapshot's memory, or by a cold boot."""
+
+from collections.abc import Awaitable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from skerry.internal.v1 import dataplane_pb2, gateway_pb2, template_pb2, volume_pb2
+from skerry.internal.v1.controller_pb2 import FetchSnapshot, StartSandbox
+from skerry_common import telemetry
+from skerry_common.calling import call
+from skerry_common.tasks import all_settled
+from skerry_common.workers import Workers, call_dataplane, call_gateway, call_volume
+
+if TYPE_CHECKING:
+    from skerry.internal.v1.template_pb2_grpc import TemplateServiceAsyncStub
+
+_call_template = partial(call, peer="the node's template service", timeout_seconds=900)
+
+
+class Launcher:
+    def __init__(self, workers: Workers, templates: "TemplateServiceAsyncStub") -> None:
+        self._workers = workers
+        self._templates = templates
+
+    async def launch(self, command: StartSandbox) -> None:
+        id, source = command.sandbox_id, command.WhichOneof("source")
+        snapshot_id = ""
+        if source is None:
+            snapshot_id = await self._base_snapshot(command)
+        elif source != "reboot":
+            wanted = command.restore if source == "restore" else command.boot
+            await fetch(self._workers, wanted)
+            snapshot_id = wanted.snapshot.snapshot_id
+        disk = volume_pb2.CloneDiskRequest(
+            machine_id=id, snapshot_id=snapshot_id, disk_mib=command.disk_mib
+        )
+        await self._workers.provision(disk)
+        is_cold = source in ("boot", "reboot")
+        start = self._boot(command) if is_cold else self._restore(command, snapshot_id)
+        await all_settled(start, self.set_egress(id, command.egress))
+
+    async def set_egress(self, id: str, egress: gateway_pb2.Egress) -> None:
+        with telemetry.span("policy"):
+            request = gateway_pb2.SetEgressRequest(sandbox_id=id, egress=egress)
+            await call_gateway(self._workers.gateway.SetEgress, request)
+
+    async def _base_snapshot(self, command: StartSandbox) -> str:
+        request = template_pb2.GetBaseSnapshotRequest(
+            template=command.template, shape=command.shape, disk_mib=command.disk_mib
+        )
+        with telemetry.span("template"):
+            return (await _call_template(self._templates.GetBaseSnapshot, request)).snapshot_id
+
+    def _restore(self, command: StartSandbox, snapshot_id: str) -> Awaitable[object]:
+        request = dataplane_pb2.RestoreMachineRequest(
+            machine_id=command.sandbox_id, snapshot_id=snapshot_id, env=command.env
+        )
+        return call_dataplane(self._workers.dataplane.RestoreMachine, request, timeout_seconds=360)
+
+    async def _boot(self, command: StartSandbox) -> None:
+        guest = await _call_template(self._templates.GetGuest, template_pb2.GetGuestRequest())
+        request = dataplane_pb2.BootMachineRequest(
+            machine_id=command.sandbox_id,
+            guest=guest.image,
+            authority=guest.authority,
+            shape=command.shape,
+            env=command.env,
+        )
+        await call_dataplane(self._workers.dataplane.BootMachine, request, timeout_seconds=600)
+
+
+async def fetch(workers: Workers, wanted: FetchSnapshot) -> None:
+    with telemetry.span("fetch"):
+        request = volume_pb2.FetchSnapshotRequest(snapshot=wanted.snapshot, ticket=wanted.ticket)
+        await call_volume(workers.volume.FetchSnapshot, request, timeout_seconds=None)

@@ -1,0 +1,63 @@
+"""Snapshots that are durable in the object store."""
+
+from contextlib import suppress
+from dataclasses import astuple, dataclass, fields
+
+import asyncpg
+
+from skerry_store.database import Database
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    id: str
+    organisation_id: str
+    node: str
+    fingerprint: str | None
+    vcpus: int
+    memory_mib: int
+    disk_mib: int
+    sha256: str
+    stems: list[str]
+
+
+_COLUMNS = ", ".join(field.name for field in fields(Snapshot))
+
+
+async def insert(transaction: Database, snapshot: Snapshot) -> None:
+    """Whatever is to refer to it must do so in the same transaction."""
+    query = f"INSERT INTO snapshots ({_COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)"
+    await transaction.rows(query, *astuple(snapshot))
+
+
+async def get(database: Database, id: str) -> Snapshot:
+    (row,) = await database.rows(f"SELECT {_COLUMNS} FROM snapshots WHERE id = $1", id)
+    return Snapshot(**row)
+
+
+async def delete_unused(database: Database) -> None:
+    # If one has come into use since this began, the next pass deletes the rest.
+    with suppress(asyncpg.ForeignKeyViolationError):
+        await database.rows(
+            """
+            DELETE FROM snapshots s
+            WHERE NOT EXISTS (SELECT FROM checkpoints WHERE snapshot_id = s.id)
+                AND NOT EXISTS (SELECT FROM operations WHERE snapshot_id = s.id)
+                AND NOT EXISTS (SELECT FROM sandboxes WHERE memory_snapshot = s.id)
+                AND NOT EXISTS (SELECT FROM sandboxes WHERE disk_snapshot = s.id)
+            """
+        )
+
+
+async def existing(database: Database, ids: list[str]) -> set[str]:
+    rows = await database.rows("SELECT id FROM snapshots WHERE id = ANY($1)", ids)
+    return {row["id"] for row in rows}
+
+
+async def organisations(database: Database) -> list[str]:
+    return [row["id"] for row in await database.rows("SELECT id FROM organisations")]
+
+
+async def stems_in_use(database: Database, organisation_id: str) -> set[str]:
+    query = "SELECT DISTINCT unnest(stems) AS stem FROM snapshots WHERE organisation_id = $1"
+    return {row["stem"] for row in await database.rows(query, organisation_id)}
