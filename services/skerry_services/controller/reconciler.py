@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -137,7 +138,9 @@ class Reconciler:
             if self._fleet.get(name) is session:
                 _log.warning("node %s left", name)
                 self._fleet.drop(name)
-                await nodes.mark_disconnected(self._database, name)
+                # Without its database the controller ends, and the next one corrects the record.
+                with suppress(UnavailableError):
+                    await nodes.mark_disconnected(self._database, name)
 
     async def note(self, session: Session, report: pb.SandboxReport) -> None:
         if report.failure:
