@@ -90,15 +90,27 @@ def test_a_store_that_fails_leaves_the_sandbox_running_and_the_stack_up(stack, b
     assert box.suspend().state == "suspended"
 
 
+def fill(pool, filler):
+    """Whether it is still full after a commit, which is when btrfs frees what was deleted.
+
+    The pool's file is sparse, so the disk under it does not fill up.
+    """
+    with filler.open("ab") as file, suppress(OSError):
+        while (spare := shutil.disk_usage(pool).free - (400 << 20)) > 0:
+            step = max(min(spare // 4, 1 << 30), 16 << 20)
+            os.posix_fallocate(file.fileno(), filler.stat().st_size, step)
+    for command in ("filesystem", "subvolume", "filesystem"):
+        subprocess.run(["btrfs", "--quiet", command, "sync", pool], check=True)
+    return shutil.disk_usage(pool).free <= 400 << 20
+
+
 def test_a_full_disk_leaves_the_sandbox_running(stack, box, counter):
     filler, checkpoint = stack.layout.pool / "filler", box.checkpoint()
+    # Garbage that was collected meanwhile would make room.
+    kept = "SELECT count(DISTINCT snapshot_id) FROM checkpoints"
+    eventually(lambda: len(stack.snapshots()) <= int(stack.sql(kept)))
     try:
-        # It is the pool that fills up. Its file is sparse, so the disk under it does not. btrfs may
-        # take the last of the space for its metadata, which fills it just as well.
-        with filler.open("wb") as file, suppress(OSError):
-            while (spare := shutil.disk_usage(stack.layout.pool).free - (500 << 20)) > 0:
-                step = max(min(spare // 4, 1 << 30), 16 << 20)
-                os.posix_fallocate(file.fileno(), filler.stat().st_size, step)
+        eventually(lambda: fill(stack.layout.pool, filler))
         for operation in (box.suspend, lambda: box.rollback(checkpoint)):
             with pytest.raises(errors.ResourceExhaustedError, match="of disk free"):
                 operation()

@@ -170,7 +170,7 @@ print(channel.unary_unary("/t/Fail").future(b"").details())
 @pytest.mark.usefixtures("grpc_server")
 @pytest.mark.parametrize("port", [50051, 50052], ids=["tls", "plain"])
 def test_grpc_streams_both_ways_with_its_trailers(client, port):
-    root, hidden = (client.root, "*" * len(TOKEN)) if port == 50051 else ("", TOKEN)
+    root, hidden = client.root if port == 50051 else "", "*" * len(TOKEN)
     argv = [sys.executable, "-c", GRPC_CLIENT, f"{net.SHARED}:{port}", f"rpc.test:{port}", root]
     with client.namespace.entered():
         lines = subprocess.check_output(argv, text=True).splitlines()

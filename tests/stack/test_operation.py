@@ -202,8 +202,10 @@ def test_each_service_can_call_only_those_that_it_needs(stack):
             reachable[role.name] = set(probe.stdout.decode().split()) - set(role.serves)
     assert reachable == {
         "postgres": set(),
-        "api": {"postgres", "controller", "guests"},
+        "api": {"postgres", "controller", "credential", "guests"},
+        "credential": {"postgres"},
+        "gateway": {"leases"},
         "controller": {"postgres"},
-        "template": {"volume", "network", "dataplane"},
-        "vm": {"volume", "network", "dataplane", "template", "nodes"},
+        "template": {"volume", "network", "dataplane", "gateway"},
+        "vm": {"volume", "network", "dataplane", "gateway", "template", "nodes"},
     }
