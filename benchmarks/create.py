@@ -19,7 +19,7 @@ from skerry.cli.output import print_table
 from skerry_common import ids
 from skerry_common.installation import Installation
 from skerry_common.settings import Settings
-from skerry_dataplane import agent
+from skerry_dataplane import agent, processes
 from skerry_dataplane.vmm.driver import Shape
 from skerry_stack.rig import Rig, open_rig
 
@@ -47,7 +47,7 @@ async def bare(rig: Rig, snapshot_id: str, *, wake: bool) -> float:
     async with rig.machines.restoring(id, snapshot_id) as machine:
         if wake:
             await agent.wake(machine, {})
-        async with aclosing(agent.run(machine, ids.new("prc"), {"argv": COMMAND})) as events:
+        async with aclosing(processes.run(machine, ids.new("prc"), {"argv": COMMAND})) as events:
             assert await anext(e.stdout async for e in events if e.stdout) == b"ready\n"
         elapsed = time.perf_counter() - started
     await rig.delete(id)

@@ -1,16 +1,17 @@
 from functools import partial
 
+import grpc
+
 from skerry.errors import PermissionDeniedError
 from skerry.internal.v1 import volume_pb2, volume_pb2_grpc
 from skerry.internal.v1.dataplane_pb2_grpc import add_DataplaneServiceServicer_to_server
-from skerry.v1.process_pb2_grpc import add_ProcessServiceServicer_to_server
 from skerry_common import serving, tls
 from skerry_common.calling import START_SECONDS, dial
 from skerry_common.installation import Installation
 from skerry_common.interceptor import Context
 from skerry_common.workers import call_volume
+from skerry_dataplane import file_servicer, port_servicer, process_servicer
 from skerry_dataplane.machines import Machines
-from skerry_dataplane.process_servicer import ProcessServicer
 from skerry_dataplane.servicer import DataplaneServicer
 from skerry_dataplane.vmm import create_driver
 
@@ -33,7 +34,10 @@ async def main(service: serving.Service) -> None:
         )
     await machines.adopt()
 
-    guests = partial(add_ProcessServiceServicer_to_server, ProcessServicer(machines))
+    def guests(server: grpc.aio.Server) -> None:
+        for module in (process_servicer, file_servicer, port_servicer):
+            module.register(machines, server)
+
     if identity := tls.Identity.read(layout.state("dataplane")):
         await service.listen_on_tcp(settings.dataplane_listen, guests, only_the_api, identity)
     else:

@@ -4,6 +4,7 @@ import signal
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
+import grpc
 from google.protobuf.empty_pb2 import Empty
 
 from skerry import limits
@@ -12,14 +13,16 @@ from skerry.v1 import process_pb2 as pb
 from skerry.v1 import process_pb2_grpc
 from skerry_common import ids, validation
 from skerry_common.interceptor import Context, ends_with_caller
-from skerry_dataplane import agent
+from skerry_dataplane import processes
 from skerry_dataplane.machine import Machine
 from skerry_dataplane.machines import Machines
 from skerry_guest.protocol import Header
 
 _MAX_OFFSET = 2**61
-_MAX_PATH_LENGTH = 4095
-_MAX_USER_LENGTH = 255
+
+
+def register(machines: Machines, server: grpc.aio.Server) -> None:
+    process_pb2_grpc.add_ProcessServiceServicer_to_server(ProcessServicer(machines), server)
 
 
 class ProcessServicer(process_pb2_grpc.ProcessServiceServicer):
@@ -32,7 +35,7 @@ class ProcessServicer(process_pb2_grpc.ProcessServiceServicer):
         command = to_command(request)
         process = ids.derived("prc", request.request_id) if request.request_id else ids.new("prc")
         machine = self._machines.get(request.sandbox)
-        events = agent.run(machine, process, command, request.stdin, request.keep_stdin_open)
+        events = processes.run(machine, process, command, request.stdin, request.keep_stdin_open)
         return _as_activity(machine, events)
 
     def AttachProcess(
@@ -40,7 +43,7 @@ class ProcessServicer(process_pb2_grpc.ProcessServiceServicer):
     ) -> AsyncIterator[pb.ProcessEvent]:
         validation.check_range("offset", request.offset, 0, _MAX_OFFSET)
         machine = self._machines.get(request.sandbox)
-        events = agent.attach(machine, ids.checked(request.process), request.offset)
+        events = processes.attach(machine, ids.checked(request.process), request.offset)
         return _as_activity(machine, events)
 
     @ends_with_caller
@@ -52,13 +55,15 @@ class ProcessServicer(process_pb2_grpc.ProcessServiceServicer):
         machine, process = self._machines.get(request.sandbox), ids.checked(request.process)
         offset = request.offset if request.HasField("offset") else None
         with machine.activity.in_use():
-            return await agent.write_stdin(machine, process, request.data, offset, request.close)
+            return await processes.write_stdin(
+                machine, process, request.data, offset, request.close
+            )
 
     async def SignalProcess(self, request: pb.SignalProcessRequest, context: Context) -> Empty:
         validation.check_range("signal", request.signal, 1, signal.SIGRTMAX)
         machine = self._machines.get(request.sandbox)
         with machine.activity.in_use():
-            await agent.send_signal(machine, ids.checked(request.process), request.signal)
+            await processes.send_signal(machine, ids.checked(request.process), request.signal)
         return Empty()
 
 
@@ -79,8 +84,8 @@ def to_command(request: pb.RunProcessRequest) -> Header:
     what, strings = ("argv", list(request.argv)) if request.argv else ("shell", [request.shell])
     validation.check_strings(what, strings, limits.MAX_COMMAND_BYTES)
     validation.check_env(request.env)
-    validation.check_text("cwd", request.cwd, _MAX_PATH_LENGTH)
-    validation.check_text("user", request.user, _MAX_USER_LENGTH)
+    validation.check_text("cwd", request.cwd, limits.MAX_PATH_LENGTH)
+    validation.check_text("user", request.user, limits.MAX_USER_LENGTH)
     validation.check_size("stdin", len(request.stdin), limits.MAX_STDIN_CHUNK_BYTES)
     validation.check_request_id(request.request_id)
     timeout_seconds = request.timeout.seconds + request.timeout.nanos / 1e9

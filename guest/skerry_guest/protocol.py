@@ -9,6 +9,7 @@ import asyncio
 import json
 import struct
 import sys
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,3 +96,7 @@ class Connection:
             return await self._reader.readexactly(size)
         except asyncio.IncompleteReadError:
             raise ConnectionResetError("the connection was closed") from None
+
+
+# How the agent answers a request.
+Call = Callable[[Frame, Connection], Awaitable[None]]

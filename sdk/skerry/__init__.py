@@ -8,11 +8,11 @@ each noun. `blocking` derives the rest from it.
 """
 
 from skerry.audit import AuditRecord
-from skerry.blocking import Client, Process, Sandbox
+from skerry.blocking import Client, Sandbox
 from skerry.checkpoints import Checkpoint
 from skerry.client import AsyncClient
 from skerry.errors import SkerryError
-from skerry.process import AsyncProcess, Exit, Output, Result
+from skerry.process import AsyncProcess, Exit, Output, Process, Result
 from skerry.sandbox import AsyncSandbox, SandboxInfo
 from skerry.secrets import Rate, SecretInfo
 from skerry.timers import Idle, Schedule

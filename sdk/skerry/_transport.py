@@ -8,25 +8,21 @@ import asyncio
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_fixed
 
 from skerry import errors, limits
+from skerry._services import METHODS, kind_of, path_of
 from skerry.config import Connection, is_loopback
-from skerry.v1 import (
-    audit_pb2_grpc,
-    checkpoint_pb2_grpc,
-    node_pb2_grpc,
-    process_pb2_grpc,
-    sandbox_pb2_grpc,
-    secret_pb2_grpc,
-)
 
 T = TypeVar("T")
+# If a stream of requests raises, its call is cancelled, and raises the same.
+Request = Message | AsyncIterator[Message]
 
 _RETRY_PAUSE_SECONDS = 0.2
 # Enough to ride out the restart of a service. An address that never answered gets fewer.
@@ -59,22 +55,24 @@ class Transport(ABC):
         # Gives a malformed URL its error here, and not at the first call.
         self._target = connection.target
 
-    async def call(self, method: str, request: Message) -> Any:
+    async def call(self, method: str, request: Request) -> Any:
+        failures: list[BaseException] = []
         try:
-            response = await self._unary(self._method(method), request)
-        except grpc.RpcError as error:
-            raise self._translate(error) from None
+            response = await self._unary(self._method(method), self._outgoing(request, failures))
+        except (grpc.RpcError, asyncio.CancelledError) as error:
+            raise self._explain(error, failures) from None
         self._was_reached = True
         return response
 
-    async def stream(self, method: str, request: Message) -> AsyncGenerator[Any, None]:
-        responses = self._method(method)(request, metadata=self._metadata)
+    async def stream(self, method: str, request: Request) -> AsyncGenerator[Any, None]:
+        failures: list[BaseException] = []
+        responses = self._method(method)(self._outgoing(request, failures), metadata=self._metadata)
         try:
             while (response := await self._read(responses)) is not None:
                 self._was_reached = True
                 yield response
-        except grpc.RpcError as error:
-            raise self._translate(error) from None
+        except (grpc.RpcError, asyncio.CancelledError) as error:
+            raise self._explain(error, failures) from None
         finally:
             responses.cancel()
 
@@ -131,7 +129,11 @@ class Transport(ABC):
     def _grpc(self) -> Any: ...
 
     @abstractmethod
-    async def _unary(self, method: Any, request: Message) -> Any: ...
+    def _pulled(self, requests: AsyncIterator[Message]) -> Any:
+        """In the form from which gRPC takes them."""
+
+    @abstractmethod
+    async def _unary(self, method: Any, request: Any) -> Any: ...
 
     @abstractmethod
     async def _read(self, responses: Any) -> Any: ...
@@ -141,7 +143,7 @@ class Transport(ABC):
 
     def _method(self, name: str) -> Any:
         """The channel is opened late, because an async one belongs to the loop that opens it."""
-        if not self._methods:
+        if self._channel is None:
             options = (
                 ("grpc.enable_http_proxy", int(not is_loopback(self._target))),
                 ("grpc.initial_reconnect_backoff_ms", 100),
@@ -150,20 +152,35 @@ class Transport(ABC):
                 ("grpc.http2.max_pings_without_data", 0),
             )
             target = f"dns:///{self._target}"
-            channel = self._channel = (
+            self._channel = (
                 self._grpc().secure_channel(target, grpc.ssl_channel_credentials(), options)
                 if self._connection.uses_tls
                 else self._grpc().insecure_channel(target, options)
             )
-            self._methods = {
-                **vars(sandbox_pb2_grpc.SandboxServiceStub(channel)),
-                **vars(process_pb2_grpc.ProcessServiceStub(channel)),
-                **vars(checkpoint_pb2_grpc.CheckpointServiceStub(channel)),
-                **vars(secret_pb2_grpc.SecretServiceStub(channel)),
-                **vars(audit_pb2_grpc.AuditServiceStub(channel)),
-                **vars(node_pb2_grpc.NodeServiceStub(channel)),
-            }
+        if name not in self._methods:
+            method = METHODS[name]
+            self._methods[name] = getattr(self._channel, kind_of(method))(
+                path_of(method),
+                GetMessageClass(method.input_type).SerializeToString,
+                GetMessageClass(method.output_type).FromString,
+            )
         return self._methods[name]
+
+    def _outgoing(self, request: Request, failures: list[BaseException]) -> Any:
+        async def watched(requests: AsyncIterator[Message]) -> AsyncIterator[Message]:
+            try:
+                async for each in requests:
+                    yield each
+            except Exception as error:
+                failures.append(error)
+                raise
+
+        return request if isinstance(request, Message) else self._pulled(watched(request))
+
+    def _explain(self, error: BaseException, failures: list[BaseException]) -> BaseException:
+        if failures:
+            return failures[0]
+        return self._translate(error) if isinstance(error, grpc.RpcError) else error
 
     def _translate(self, error: grpc.RpcError) -> errors.SkerryError:
         if "connect" not in (error.details() or "") and "resol" not in (error.details() or ""):
@@ -185,7 +202,10 @@ class AsyncTransport(Transport):
     def _grpc(self) -> Any:
         return grpc.aio
 
-    async def _unary(self, method: Any, request: Message) -> Any:
+    def _pulled(self, requests: AsyncIterator[Message]) -> Any:
+        return requests
+
+    async def _unary(self, method: Any, request: Any) -> Any:
         return await method(request, metadata=self._metadata)
 
     async def _read(self, responses: Any) -> Any:
@@ -208,7 +228,11 @@ class BlockingTransport(Transport):
     def _grpc(self) -> Any:
         return grpc
 
-    async def _unary(self, method: Any, request: Message) -> Any:
+    def _pulled(self, requests: AsyncIterator[Message]) -> Any:
+        # gRPC does that on a thread of its own.
+        return iter(lambda: drive(anext(requests, None)), None)
+
+    async def _unary(self, method: Any, request: Any) -> Any:
         return method(request, metadata=self._metadata)
 
     async def _read(self, responses: Any) -> Any:

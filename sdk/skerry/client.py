@@ -13,10 +13,13 @@ from skerry._transport import AsyncTransport, Transport
 from skerry.audit import AsyncAudit
 from skerry.checkpoints import AsyncCheckpoints, Checkpoint, reference
 from skerry.errors import SkerryError
+from skerry.events import AsyncEvents
 from skerry.sandbox import AsyncSandbox
 from skerry.secrets import AsyncSecrets
+from skerry.templates import AsyncTemplates
 from skerry.timers import Idle, Schedule
 from skerry.v1 import node_pb2, sandbox_pb2, trace_pb2
+from skerry.volumes import AsyncVolumes
 
 
 class AsyncClient:
@@ -27,6 +30,9 @@ class AsyncClient:
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         self._transport = self._transport_type(config.find(url, api_key))
         self.checkpoints = AsyncCheckpoints(self._transport)
+        self.templates = AsyncTemplates(self._transport)
+        self.volumes = AsyncVolumes(self._transport)
+        self.events = AsyncEvents(self._transport)
         self.secrets = AsyncSecrets(self._transport)
         self.audit = AsyncAudit(self._transport)
 
@@ -41,6 +47,8 @@ class AsyncClient:
         memory_mib: int | None = None,
         disk_mib: int | None = None,
         env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        cwd: str | None = None,
         labels: Mapping[str, str] | None = None,
         allow: str | Iterable[str] | None = None,
         deny: str | Iterable[str] | None = None,
@@ -63,6 +71,8 @@ class AsyncClient:
             memory_mib=memory_mib,
             disk_mib=disk_mib,
             env=env and dict(env),
+            user=user,
+            cwd=cwd,
             labels=labels and dict(labels),
             policy=build(sandbox_pb2.Policy, allow=as_list(allow), deny=as_list(deny)),
             secrets=as_list(secrets),

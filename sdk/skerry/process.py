@@ -10,6 +10,7 @@ from typing import IO, Any, Literal, Self
 from google.protobuf.message import Message
 
 from skerry import errors, limits
+from skerry._deriving import blocking, iterating
 from skerry._messages import build
 from skerry._transport import Transport
 from skerry.v1 import process_pb2 as pb
@@ -185,6 +186,26 @@ class AsyncProcess:
                 failures.append(error)
                 with suppress(errors.SkerryError):
                     await self.signal(_SIGKILL)
+
+
+class Process:
+    """A command that runs in a sandbox. One thread may write to it while another reads."""
+
+    def __init__(self, inner: AsyncProcess) -> None:
+        self.id = inner.id
+        self.pid = inner.pid
+        self._inner = inner
+
+    output = iterating(AsyncProcess.output)
+    write = blocking(AsyncProcess.write)
+    close_stdin = blocking(AsyncProcess.close_stdin)
+    signal = blocking(AsyncProcess.signal)
+    communicate = blocking(AsyncProcess.communicate)
+
+    @property
+    def exit(self) -> Exit | None:
+        """Set once the output has been read to its end."""
+        return self._inner.exit
 
 
 async def _open(

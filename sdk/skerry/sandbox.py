@@ -13,7 +13,10 @@ from skerry._messages import as_list, build, enum_name
 from skerry._transport import Transport
 from skerry.checkpoints import Checkpoint, reference
 from skerry.errors import InvalidArgumentError, NotFoundError, SkerryError, quoted
+from skerry.files import AsyncFiles
+from skerry.ports import AsyncPorts
 from skerry.process import AsyncProcess, Result, Stdin
+from skerry.processes import AsyncProcesses
 from skerry.timers import Idle, Schedule
 from skerry.v1 import checkpoint_pb2, process_pb2, sandbox_pb2
 
@@ -29,6 +32,9 @@ class SandboxInfo:
     state: str
     failure: str
     template: str
+    template_version: str
+    user: str
+    cwd: str
     vcpus: int
     memory_mib: int
     disk_mib: int
@@ -53,6 +59,9 @@ class SandboxInfo:
             state=enum_name(sandbox_pb2.Sandbox.State, message.state),
             failure=message.failure,
             template=message.template,
+            template_version=message.template_version,
+            user=message.user,
+            cwd=message.cwd,
             vcpus=message.vcpus,
             memory_mib=message.memory_mib,
             disk_mib=message.disk_mib,
@@ -75,6 +84,9 @@ class AsyncSandbox:
     def __init__(self, transport: Transport, message: sandbox_pb2.Sandbox) -> None:
         self.id = message.id
         self.info = SandboxInfo.from_message(message)
+        self.processes = AsyncProcesses(transport, self.id)
+        self.files = AsyncFiles(transport, self.id)
+        self.ports = AsyncPorts(transport, self.id)
         self._transport = transport
 
     def __repr__(self) -> str:

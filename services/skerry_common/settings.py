@@ -37,6 +37,11 @@ def _address(text: str) -> str:
     return text
 
 
+def _above(address: str, ports: int) -> str:
+    host, _, port = address.rpartition(":")
+    return f"{host}:{int(port) + ports}"
+
+
 def split_resolver(text: str) -> tuple[str, int]:
     try:
         host, port = split_address(text) if re.fullmatch(r"(\[.*]|[^:]*):.*", text) else (text, 53)
@@ -127,6 +132,9 @@ class Settings(BaseSettings):
     cache_dir: AbsolutePath | None = None
 
     api_listen: Address = config.DEFAULT_ADDRESS
+    http_listen: Address | None = None
+    preview_listen: Address | None = None
+    preview_url: str | None = None
     database_url: str | None = None
     object_store_url: Annotated[str, AfterValidator(_store)] | None = None
     controller_listen: Address | None = None
@@ -179,8 +187,15 @@ class Settings(BaseSettings):
         """Where remote gateways are served: by default, two ports above the controller."""
         if self.credential_listen or not self.controller_listen:
             return self.controller_listen and self.credential_listen
-        host, _, port = self.controller_listen.rpartition(":")
-        return f"{host}:{int(port) + 2}"
+        return _above(self.controller_listen, 2)
+
+    @property
+    def http_address(self) -> str:
+        return self.http_listen or _above(self.api_listen, 4)
+
+    @property
+    def preview_address(self) -> str:
+        return self.preview_listen or _above(self.api_listen, 5)
 
     @classmethod
     def settings_customise_sources(

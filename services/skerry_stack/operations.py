@@ -211,6 +211,8 @@ def _check_before_building(
     if not settings.database_url:
         postgres.programs(settings.layout)
     prerequisites.check_port(settings.api_listen, "api_listen")
+    prerequisites.check_port(settings.http_address, "http_listen")
+    prerequisites.check_port(settings.preview_address, "preview_listen")
     if settings.controller_listen:
         prerequisites.check_port(settings.controller_listen, "controller_listen")
     if settings.credential_address:

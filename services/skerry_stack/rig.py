@@ -15,7 +15,7 @@ from skerry_common import files, ids
 from skerry_common.installation import Installation
 from skerry_common.layout import DISK, SNAPSHOT_PREFIX, Layout, file_in
 from skerry_common.settings import Settings
-from skerry_dataplane import agent
+from skerry_dataplane import processes
 from skerry_dataplane.machines import Machines
 from skerry_dataplane.vmm import create_driver
 from skerry_dataplane.vmm.driver import Shape
@@ -59,7 +59,7 @@ class Rig:
 
     async def run(self, id: str, shell: str) -> tuple[bytes, process_pb2.ProcessEvent.Exit]:
         """Returns both streams of output together, and the exit."""
-        run = agent.run(self.machines.get(id), ids.new("prc"), {"shell": shell})
+        run = processes.run(self.machines.get(id), ids.new("prc"), {"shell": shell})
         events = [event async for event in run]
         return b"".join(event.stdout + event.stderr for event in events), events[-1].exit
 

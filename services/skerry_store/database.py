@@ -19,6 +19,8 @@ _OUTAGES = (
     asyncpg.OperatorInterventionError,
     asyncpg.InsufficientResourcesError,
     asyncpg.InterfaceError,
+    # What an idle connection raises once the server has told it that it is shutting down.
+    asyncpg.InternalClientError,
 )
 
 

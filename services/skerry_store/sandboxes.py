@@ -33,6 +33,9 @@ class Spec:
     secrets: list[str]
     checkpoint: str | None
     timers: Timers
+    user: str = ""
+    cwd: str = ""
+    template_version: str | None = None
 
 
 @dataclass(frozen=True)
@@ -84,11 +87,13 @@ class Route:
     node: str | None
     dataplane_address: str | None
     wakes: bool
+    user: str
+    cwd: str
 
 
 _SPEC = [field.name for field in fields(Spec)]
 _REST = [field.name for field in fields(Sandbox) if field.name != "spec"]
-_COLUMNS = ", ".join(_SPEC + _REST)
+_COLUMNS = ", ".join(f'"{column}"' for column in _SPEC + _REST)
 _GONE = {"is_resident": False, **asdict(Heads())}
 
 
@@ -110,9 +115,10 @@ async def insert(
         **asdict(heads),
     }
     places = ", ".join(f"${n}" for n in range(1, len(values) + 1))
+    columns = ", ".join(f'"{column}"' for column in values)
     try:
         row = await database.row(
-            f"INSERT INTO sandboxes ({', '.join(values)}) VALUES ({places})"
+            f"INSERT INTO sandboxes ({columns}) VALUES ({places})"
             " ON CONFLICT DO NOTHING RETURNING id",
             *values.values(),
         )
@@ -130,14 +136,14 @@ async def find(database: Database, caller: Caller, id_or_name: str) -> Sandbox |
     return await _first(database, _named(id_or_name), caller.project_id, id_or_name)
 
 
-async def find_route(database: Database, caller: Caller, id_or_name: str) -> Route | None:
+async def find_route(database: Database, project_id: str, id_or_name: str) -> Route | None:
     row = await database.row(
         f"""
         SELECT id, state, failure, node, timers -> 'manual_wake' IS DISTINCT FROM 'true' AS wakes,
-            (SELECT dataplane_address FROM nodes WHERE nodes.name = node)
+            "user", cwd, (SELECT dataplane_address FROM nodes WHERE nodes.name = node)
         FROM sandboxes WHERE {_named(id_or_name)}
         """,
-        *(caller.project_id, id_or_name),
+        *(project_id, id_or_name),
     )
     return Route(**row) if row else None
 

@@ -13,7 +13,7 @@ import pytest
 from skerry.errors import AbortedError, FailedPreconditionError
 from skerry_common import ids
 from skerry_common.layout import file_in
-from skerry_dataplane import agent, cgroup, freezing
+from skerry_dataplane import agent, cgroup, freezing, processes
 from skerry_dataplane.machines import Machines
 from skerry_dataplane.vmm.driver import VmmError
 from skerry_guest import protocol
@@ -89,7 +89,7 @@ async def test_snapshots_chain_and_never_change_their_parent(rig, restore, snaps
 async def test_output_continues_exactly_across_a_snapshot(rig, machine, sh, monkeypatch):
     command = {"shell": "seq 1 20000; read -r </run/go; seq 20001 40000"}
     await sh(machine, "mkfifo /run/go")
-    events = agent.run(machine, ids.new("prc"), command)
+    events = processes.run(machine, ids.new("prc"), command)
     output = b"".join([(await anext(events)).stdout for _ in range(2)])
     await rig.snapshot(machine.id)
     await sh(machine, "echo >/run/go")
@@ -126,7 +126,7 @@ async def test_the_guest_has_a_balloon_entropy_and_drives_for_volumes(machine, s
 async def test_the_agent_answers_with_the_network_down_and_usr_gone(machine, sh):
     await sh(machine, "ip link set eth0 down; ip link set lo down; kill -9 1; mv /usr /gone")
     command = {"argv": ["/.skerry/usr/bin/busybox", "echo", "still here"]}
-    events = [event async for event in agent.run(machine, ids.new("prc"), command)]
+    events = [event async for event in processes.run(machine, ids.new("prc"), command)]
     assert b"".join(event.stdout for event in events) == b"still here\n"
 
 
@@ -194,7 +194,7 @@ async def test_a_guest_that_ends_is_noticed_with_the_cause(rig, machine, line, c
 
 
 async def test_a_silent_command_is_waited_for_but_a_frozen_guest_is_not(machine, monkeypatch):
-    events = agent.run(machine, ids.new("prc"), {"shell": "sleep 11; echo spoke; sleep 600"})
+    events = processes.run(machine, ids.new("prc"), {"shell": "sleep 11; echo spoke; sleep 600"})
     assert [(await anext(events)).stdout for _ in range(2)] == [b"", b"spoke\n"]
     await machine.driver.pause(machine.jail)
     monkeypatch.setattr(protocol, "HEARTBEAT_SECONDS", 0.1)
@@ -211,7 +211,7 @@ async def test_a_killed_vmm_is_noticed(machine):
 async def test_another_data_plane_adopts_a_running_vm(rig, machine):
     successor = Machines(rig.layout, machine.driver, 0)
     await successor.adopt()
-    events = agent.run(successor.get(machine.id), ids.new("prc"), {"shell": COUNT})
+    events = processes.run(successor.get(machine.id), ids.new("prc"), {"shell": COUNT})
     assert b"".join([event.stdout async for event in events]) == b"1\n"
     await successor.delete(machine.id)
     assert traces(rig, machine.id) == []

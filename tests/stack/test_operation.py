@@ -182,9 +182,7 @@ def test_listeners_are_on_loopback(stack):
 
 def test_each_service_can_call_only_those_that_it_needs(stack):
     roles = (topology.POSTGRES, *topology.CONTROL, *topology.NODE)
-    sockets = {
-        path.parent.name: path for path in stack.layout.runtime.glob("*/*") if path.is_socket()
-    }
+    sockets = [path for path in stack.layout.runtime.glob("*/*") if path.is_socket()]
     reachable = {}
     for role in roles:
         status = Path(f"/proc/{stack.service(role.name)['pid']}/status").read_text()
@@ -197,7 +195,7 @@ def test_each_service_can_call_only_those_that_it_needs(stack):
             }
             line = "for path; do test -w $path && basename $(dirname $path); done"
             probe = subprocess.run(
-                ["sh", "-c", line, "sh", *sockets.values()], capture_output=True, **identity
+                ["sh", "-c", line, "sh", *sockets], capture_output=True, **identity
             )
             reachable[role.name] = set(probe.stdout.decode().split()) - set(role.serves)
     assert reachable == {

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry.errors import printable
-from skerry_dataplane.agent import parse_event
+from skerry_dataplane.processes import parse_event
 from skerry_guest.protocol import Connection, Frame, ProtocolError
 
 

@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 from contextlib import suppress
+from pathlib import Path
 
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
@@ -53,8 +54,7 @@ def disk_bytes() -> int:
 
 
 def sectors_written() -> int:
-    with open("/sys/block/vda/stat", "rb", buffering=0) as stat:  # noqa: PTH123
-        return int(stat.read().split()[6])
+    return sum(int(stat.read_bytes().split()[6]) for stat in Path("/sys/block").glob("vd*/stat"))
 
 
 def grow_root(size_bytes: int) -> None:

@@ -7,11 +7,11 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import aclosing, suppress
 
 from skerry_guest import protocol
-from skerry_guest.agent import cgroups, connections, identity, network, trust
+from skerry_guest.agent import cgroups, connections, files, identity, network, ports, trust, volumes
 from skerry_guest.agent.cgroups import Cgroups
 from skerry_guest.agent.process import Process
 from skerry_guest.agent.spawn import Command
@@ -30,7 +30,10 @@ class Agent:
         self._trust_env: dict[str, str] = {}
         self._max_write_bytes = sys.maxsize
         self._tasks: set[asyncio.Task[object]] = set()
-        self._calls: dict[str, Callable[[Frame, Connection], Awaitable[None]]] = {
+        self._calls: dict[str, protocol.Call] = {
+            **files.CALLS,
+            **ports.CALLS,
+            **volumes.CALLS,
             "wake": self._wake,
             "trust": self._trust,
             "env": self._set_env,

@@ -7,7 +7,23 @@ from typing import Annotated
 
 import typer
 
-from skerry.cli import audit, checkpoints, commands, lifecycle, sandboxes, secrets, stack, trace
+from skerry.cli import (
+    audit,
+    checkpoints,
+    commands,
+    events,
+    files,
+    lifecycle,
+    mcp,
+    ports,
+    processes,
+    sandboxes,
+    secrets,
+    stack,
+    templates,
+    trace,
+    volumes,
+)
 from skerry.cli.output import complain
 from skerry.errors import SkerryError
 
@@ -18,9 +34,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (commands, sandboxes, lifecycle, trace, audit, stack):
+for group in (
+    commands,
+    processes,
+    files,
+    ports,
+    sandboxes,
+    lifecycle,
+    trace,
+    events,
+    audit,
+    mcp,
+    stack,
+):
     app.add_typer(group.app)
 app.add_typer(checkpoints.app, name="checkpoint")
+app.add_typer(templates.app, name="template")
+app.add_typer(volumes.app, name="volume")
 app.add_typer(secrets.app, name="secret")
 
 

@@ -1,12 +1,14 @@
 """The options of create and run."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from typer import Option
 
 from skerry import Client, Idle, Sandbox, Schedule
-from skerry.cli import options
+from skerry.cli import files, options, templates
+from skerry.errors import InvalidArgumentError
 
 
 def _time(help: str) -> Any:
@@ -58,6 +60,9 @@ class Timing:
 class _Contents:
     name: options.Name = None
     template: options.Template = None
+    image: Annotated[
+        str | None, Option(metavar="REF", help="Start from an OCI image, built once and cached.")
+    ] = None
     checkpoint: Annotated[
         str | None,
         Option("--from", metavar="CHECKPOINT", help="Start from this, processes and all."),
@@ -67,6 +72,12 @@ class _Contents:
     memory: options.Memory = None
     disk: options.Disk = None
     env: options.Env = None
+    env_files: Annotated[
+        list[str] | None, Option("--env-file", metavar="FILE", help="Variables, one a line.")
+    ] = None
+    copies: Annotated[
+        list[str] | None, Option("--copy", metavar="SRC:DST", help="Copy a file or folder in.")
+    ] = None
     labels: options.Labels = None
     allow: options.Allow = None
     deny: options.Deny = None
@@ -76,18 +87,29 @@ class _Contents:
 @dataclass(frozen=True)
 class Creation(Timing, _Contents):
     def create(self, request_id: str | None = None) -> Sandbox:
+        if self.image and (self.template or self.checkpoint):
+            raise InvalidArgumentError("--image cannot be used with --template or --from")
+        copy_into, client = files.plan_copies(self.copies or []), Client()
         chosen: dict[str, Any] = {
             "vcpus": options.check_vcpus(self.vcpus),
             "memory_mib": options.parse_size("--memory", self.memory),
             "disk_mib": options.parse_size("--disk", self.disk),
-            "env": options.parse_env(self.env),
+            "env": files.read_env_files(self.env_files or []) | options.parse_env(self.env),
             "labels": options.parse_pairs("--label", self.labels),
             "idle": self.idle(Idle()),
             "schedule": self.schedule(Schedule()),
         }
-        for name in ("name", "template", "checkpoint", "allow", "deny", "secrets"):
+        for name in ("name", "checkpoint", "allow", "deny", "secrets"):
             chosen[name] = getattr(self, name)
-        return Client().create(**chosen, cold_boot=self.cold, request_id=request_id)
+        chosen["template"] = templates.template_for(client, self.template, self.image)
+        with ExitStack() as on_failure:
+            sandbox = client.create(**chosen, cold_boot=self.cold, request_id=request_id)
+            # With a request id, it may be one that an earlier call made, and is in use.
+            if request_id is None:
+                on_failure.callback(sandbox.delete)
+            copy_into(sandbox)
+            on_failure.pop_all()
+        return sandbox
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

@@ -24,9 +24,10 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
+from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skerry/v1/process.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\"\xa4\x02\n\x11RunProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgv\x18\x02 \x03(\t\x12\r\n\x05shell\x18\x03 \x01(\t\x12\x32\n\x03\x65nv\x18\x04 \x03(\x0b\x32%.skerry.v1.RunProcessRequest.EnvEntry\x12\x0b\n\x03\x63wd\x18\x05 \x01(\t\x12\x0c\n\x04user\x18\x06 \x01(\t\x12*\n\x07timeout\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05stdin\x18\x08 \x01(\x0c\x12\x17\n\x0fkeep_stdin_open\x18\t \x01(\x08\x12\x12\n\nrequest_id\x18\n \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x14\x41ttachProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x03\"\x89\x02\n\x0cProcessEvent\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12.\n\x05start\x18\x02 \x01(\x0b\x32\x1d.skerry.v1.ProcessEvent.StartH\x00\x12\x10\n\x06stdout\x18\x03 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x04 \x01(\x0cH\x00\x12,\n\x04\x65xit\x18\x05 \x01(\x0b\x32\x1c.skerry.v1.ProcessEvent.ExitH\x00\x1a%\n\x05Start\x12\x0f\n\x07process\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x1a\x37\n\x04\x45xit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06signal\x18\x02 \x01(\x05\x12\x11\n\ttimed_out\x18\x03 \x01(\x08\x42\x07\n\x05\x65vent\"y\n\x18WriteProcessStdinRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x13\n\x06offset\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\r\n\x05\x63lose\x18\x05 \x01(\x08\x42\t\n\x07_offset\";\n\x19WriteProcessStdinResponse\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0e\n\x06\x63losed\x18\x02 \x01(\x08\"H\n\x14SignalProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0e\n\x06signal\x18\x03 \x01(\x05\x32\xce\x02\n\x0eProcessService\x12\x45\n\nRunProcess\x12\x1c.skerry.v1.RunProcessRequest\x1a\x17.skerry.v1.ProcessEvent0\x01\x12K\n\rAttachProcess\x12\x1f.skerry.v1.AttachProcessRequest\x1a\x17.skerry.v1.ProcessEvent0\x01\x12^\n\x11WriteProcessStdin\x12#.skerry.v1.WriteProcessStdinRequest\x1a$.skerry.v1.WriteProcessStdinResponse\x12H\n\rSignalProcess\x12\x1f.skerry.v1.SignalProcessRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skerry/v1/process.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x14skerry/v1/http.proto\"\xa4\x02\n\x11RunProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgv\x18\x02 \x03(\t\x12\r\n\x05shell\x18\x03 \x01(\t\x12\x32\n\x03\x65nv\x18\x04 \x03(\x0b\x32%.skerry.v1.RunProcessRequest.EnvEntry\x12\x0b\n\x03\x63wd\x18\x05 \x01(\t\x12\x0c\n\x04user\x18\x06 \x01(\t\x12*\n\x07timeout\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05stdin\x18\x08 \x01(\x0c\x12\x17\n\x0fkeep_stdin_open\x18\t \x01(\x08\x12\x12\n\nrequest_id\x18\n \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x14\x41ttachProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x03\"\x89\x02\n\x0cProcessEvent\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12.\n\x05start\x18\x02 \x01(\x0b\x32\x1d.skerry.v1.ProcessEvent.StartH\x00\x12\x10\n\x06stdout\x18\x03 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x04 \x01(\x0cH\x00\x12,\n\x04\x65xit\x18\x05 \x01(\x0b\x32\x1c.skerry.v1.ProcessEvent.ExitH\x00\x1a%\n\x05Start\x12\x0f\n\x07process\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x1a\x37\n\x04\x45xit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06signal\x18\x02 \x01(\x05\x12\x11\n\ttimed_out\x18\x03 \x01(\x08\x42\x07\n\x05\x65vent\"y\n\x18WriteProcessStdinRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x13\n\x06offset\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\r\n\x05\x63lose\x18\x05 \x01(\x08\x42\t\n\x07_offset\";\n\x19WriteProcessStdinResponse\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0e\n\x06\x63losed\x18\x02 \x01(\x08\"H\n\x14SignalProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0e\n\x06signal\x18\x03 \x01(\x05\x32\xcb\x04\n\x0eProcessService\x12v\n\nRunProcess\x12\x1c.skerry.v1.RunProcessRequest\x1a\x17.skerry.v1.ProcessEvent\"/\xe2\x84\x1c+\n&POST /v1/sandboxes/{sandbox}/processes\x12\x01*0\x01\x12\x91\x01\n\rAttachProcess\x12\x1f.skerry.v1.AttachProcessRequest\x1a\x17.skerry.v1.ProcessEvent\"D\xe2\x84\x1c@\n6GET /v1/sandboxes/{sandbox}/processes/{process}:attach*\x06offset0\x01\x12\x9f\x01\n\x11WriteProcessStdin\x12#.skerry.v1.WriteProcessStdinRequest\x1a$.skerry.v1.WriteProcessStdinResponse\"?\xe2\x84\x1c;\n6POST /v1/sandboxes/{sandbox}/processes/{process}:write\x12\x01*\x12\x8a\x01\n\rSignalProcess\x12\x1f.skerry.v1.SignalProcessRequest\x1a\x16.google.protobuf.Empty\"@\xe2\x84\x1c<\n7POST /v1/sandboxes/{sandbox}/processes/{process}:signal\x12\x01*b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,24 +36,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RUNPROCESSREQUEST_ENVENTRY']._loaded_options = None
   _globals['_RUNPROCESSREQUEST_ENVENTRY']._serialized_options = b'8\001'
-  _globals['_RUNPROCESSREQUEST']._serialized_start=100
-  _globals['_RUNPROCESSREQUEST']._serialized_end=392
-  _globals['_RUNPROCESSREQUEST_ENVENTRY']._serialized_start=350
-  _globals['_RUNPROCESSREQUEST_ENVENTRY']._serialized_end=392
-  _globals['_ATTACHPROCESSREQUEST']._serialized_start=394
-  _globals['_ATTACHPROCESSREQUEST']._serialized_end=466
-  _globals['_PROCESSEVENT']._serialized_start=469
-  _globals['_PROCESSEVENT']._serialized_end=734
-  _globals['_PROCESSEVENT_START']._serialized_start=631
-  _globals['_PROCESSEVENT_START']._serialized_end=668
-  _globals['_PROCESSEVENT_EXIT']._serialized_start=670
-  _globals['_PROCESSEVENT_EXIT']._serialized_end=725
-  _globals['_WRITEPROCESSSTDINREQUEST']._serialized_start=736
-  _globals['_WRITEPROCESSSTDINREQUEST']._serialized_end=857
-  _globals['_WRITEPROCESSSTDINRESPONSE']._serialized_start=859
-  _globals['_WRITEPROCESSSTDINRESPONSE']._serialized_end=918
-  _globals['_SIGNALPROCESSREQUEST']._serialized_start=920
-  _globals['_SIGNALPROCESSREQUEST']._serialized_end=992
-  _globals['_PROCESSSERVICE']._serialized_start=995
-  _globals['_PROCESSSERVICE']._serialized_end=1329
+  _globals['_PROCESSSERVICE'].methods_by_name['RunProcess']._loaded_options = None
+  _globals['_PROCESSSERVICE'].methods_by_name['RunProcess']._serialized_options = b'\342\204\034+\n&POST /v1/sandboxes/{sandbox}/processes\022\001*'
+  _globals['_PROCESSSERVICE'].methods_by_name['AttachProcess']._loaded_options = None
+  _globals['_PROCESSSERVICE'].methods_by_name['AttachProcess']._serialized_options = b'\342\204\034@\n6GET /v1/sandboxes/{sandbox}/processes/{process}:attach*\006offset'
+  _globals['_PROCESSSERVICE'].methods_by_name['WriteProcessStdin']._loaded_options = None
+  _globals['_PROCESSSERVICE'].methods_by_name['WriteProcessStdin']._serialized_options = b'\342\204\034;\n6POST /v1/sandboxes/{sandbox}/processes/{process}:write\022\001*'
+  _globals['_PROCESSSERVICE'].methods_by_name['SignalProcess']._loaded_options = None
+  _globals['_PROCESSSERVICE'].methods_by_name['SignalProcess']._serialized_options = b'\342\204\034<\n7POST /v1/sandboxes/{sandbox}/processes/{process}:signal\022\001*'
+  _globals['_RUNPROCESSREQUEST']._serialized_start=122
+  _globals['_RUNPROCESSREQUEST']._serialized_end=414
+  _globals['_RUNPROCESSREQUEST_ENVENTRY']._serialized_start=372
+  _globals['_RUNPROCESSREQUEST_ENVENTRY']._serialized_end=414
+  _globals['_ATTACHPROCESSREQUEST']._serialized_start=416
+  _globals['_ATTACHPROCESSREQUEST']._serialized_end=488
+  _globals['_PROCESSEVENT']._serialized_start=491
+  _globals['_PROCESSEVENT']._serialized_end=756
+  _globals['_PROCESSEVENT_START']._serialized_start=653
+  _globals['_PROCESSEVENT_START']._serialized_end=690
+  _globals['_PROCESSEVENT_EXIT']._serialized_start=692
+  _globals['_PROCESSEVENT_EXIT']._serialized_end=747
+  _globals['_WRITEPROCESSSTDINREQUEST']._serialized_start=758
+  _globals['_WRITEPROCESSSTDINREQUEST']._serialized_end=879
+  _globals['_WRITEPROCESSSTDINRESPONSE']._serialized_start=881
+  _globals['_WRITEPROCESSSTDINRESPONSE']._serialized_end=940
+  _globals['_SIGNALPROCESSREQUEST']._serialized_start=942
+  _globals['_SIGNALPROCESSREQUEST']._serialized_end=1014
+  _globals['_PROCESSSERVICE']._serialized_start=1017
+  _globals['_PROCESSSERVICE']._serialized_end=1604
 # @@protoc_insertion_point(module_scope)

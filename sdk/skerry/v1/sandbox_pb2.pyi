@@ -135,12 +135,16 @@ class Sandbox(_message.Message):
     IDLE_FIELD_NUMBER: _builtins.int
     SCHEDULE_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    CWD_FIELD_NUMBER: _builtins.int
+    TEMPLATE_VERSION_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Output only. Starts with `sbx-`, and is also the guest's hostname."""
     name: _builtins.str
     """Optional. Unique among the project's sandboxes, and accepted wherever the id is."""
     template: _builtins.str
-    """The template to start from. The default is `base`."""
+    """The template to start from, as `NAME`, `NAME:TAG` or a version's id. The default is `base`."""
     vcpus: _builtins.int
     """Virtual CPUs. The default is 1."""
     memory_mib: _builtins.int
@@ -163,6 +167,16 @@ class Sandbox(_message.Message):
     """
     parent: _builtins.str
     """Output only. The id of the sandbox that it was forked from."""
+    user: _builtins.str
+    """Who runs a command, or acts on a file, when the call names nobody. The default is the
+    template's, or else root.
+    """
+    cwd: _builtins.str
+    """The folder where commands and relative paths begin. The default is the template's, or else the
+    user's home.
+    """
+    template_version: _builtins.str
+    """Output only. The id of the template's version. It is empty for `base`."""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Environment variables for every command. The guest can read them, so they are not for secrets."""
@@ -191,6 +205,10 @@ class Sandbox(_message.Message):
     def schedule(self) -> Global___CheckpointSchedule:
         """The checkpoints that are taken of it unasked. The default is none."""
 
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedCompositeFieldContainer[Global___VolumeMount]:
+        """The volumes that it holds for as long as it exists."""
+
     def __init__(
         self,
         *,
@@ -214,14 +232,52 @@ class Sandbox(_message.Message):
         idle: Global___IdlePolicy | None = ...,
         schedule: Global___CheckpointSchedule | None = ...,
         parent: _builtins.str = ...,
+        user: _builtins.str = ...,
+        cwd: _builtins.str = ...,
+        template_version: _builtins.str = ...,
+        volumes: _abc.Iterable[Global___VolumeMount] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "idle", b"idle", "policy", b"policy", "schedule", b"schedule"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "create_time", b"create_time", "disk_mib", b"disk_mib", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "idle", b"idle", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "parent", b"parent", "policy", b"policy", "schedule", b"schedule", "secrets", b"secrets", "state", b"state", "template", b"template", "vcpus", b"vcpus", "vmm", b"vmm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "create_time", b"create_time", "cwd", b"cwd", "disk_mib", b"disk_mib", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "idle", b"idle", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "parent", b"parent", "policy", b"policy", "schedule", b"schedule", "secrets", b"secrets", "state", b"state", "template", b"template", "template_version", b"template_version", "user", b"user", "vcpus", b"vcpus", "vmm", b"vmm", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Sandbox: _TypeAlias = Sandbox  # noqa: Y015
+
+@_typing.final
+class VolumeMount(_message.Message):
+    """A volume in a sandbox."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VOLUME_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    READ_ONLY_FIELD_NUMBER: _builtins.int
+    IS_CLONE_FIELD_NUMBER: _builtins.int
+    volume: _builtins.str
+    """The volume's id or name. A response has the id."""
+    path: _builtins.str
+    """An absolute path, which is made if need be."""
+    read_only: _builtins.bool
+    """Any number of sandboxes can read a volume, while none can write it."""
+    is_clone: _builtins.bool
+    """Output only. This is a copy, from a checkpoint or a fork, and never reaches the volume."""
+    def __init__(
+        self,
+        *,
+        volume: _builtins.str = ...,
+        path: _builtins.str = ...,
+        read_only: _builtins.bool = ...,
+        is_clone: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_clone", b"is_clone", "path", b"path", "read_only", b"read_only", "volume", b"volume"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VolumeMount: _TypeAlias = VolumeMount  # noqa: Y015
 
 @_typing.final
 class IdlePolicy(_message.Message):
@@ -644,6 +700,7 @@ class RollbackSandboxRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     COLD_BOOT_FIELD_NUMBER: _builtins.int
+    REWIND_VOLUMES_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     request_id: _builtins.str
@@ -652,6 +709,10 @@ class RollbackSandboxRequest(_message.Message):
     """The id or name of one of its checkpoints."""
     cold_boot: _builtins.bool
     """Boots from the checkpoint's disk and leaves its memory."""
+    rewind_volumes: _builtins.bool
+    """Returns the volumes that it writes to the checkpoint too. Without this, such a sandbox is
+    refused.
+    """
     def __init__(
         self,
         *,
@@ -659,10 +720,11 @@ class RollbackSandboxRequest(_message.Message):
         request_id: _builtins.str = ...,
         checkpoint: _builtins.str = ...,
         cold_boot: _builtins.bool = ...,
+        rewind_volumes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "cold_boot", b"cold_boot", "request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "cold_boot", b"cold_boot", "request_id", b"request_id", "rewind_volumes", b"rewind_volumes", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

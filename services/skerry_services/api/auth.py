@@ -10,6 +10,7 @@ from skerry_store.database import Database
 from skerry_store.keys import Caller
 
 _caller: ContextVar[Caller] = ContextVar("caller")
+_key: ContextVar[str] = ContextVar("key")
 
 
 async def authenticate(database: Database, context: Context) -> None:
@@ -30,7 +31,13 @@ async def authenticate(database: Database, context: Context) -> None:
                 "API_KEY_INVALID",
             )
         _caller.set(found)
+        _key.set(key.strip())
 
 
 def caller() -> Caller:
     return _caller.get()
+
+
+def callers_key() -> str:
+    """For work that goes on through the public API, on the caller's behalf."""
+    return _key.get()

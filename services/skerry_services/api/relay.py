@@ -1,21 +1,32 @@
 """Passes calls about the inside of a sandbox on to the data plane of its node.
 
 It works from a service's descriptor, so a new guest operation is not declared here again. Every
-request of a relayed service names its sandbox in a field called `sandbox`.
+request of a relayed service, or the first of a stream, names its sandbox in a field called
+`sandbox`. Fields called `user` and `cwd` get the sandbox's defaults.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack
+import posixpath
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, aclosing, suppress
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from skerry.errors import FailedPreconditionError
+from skerry._services import kind_of, path_of
+from skerry.errors import FailedPreconditionError, InvalidArgumentError
 from skerry_common import tls
-from skerry_common.calling import NOT_AWAKE, dial, dial_tls, naming_failures, trace_metadata
+from skerry_common.calling import (
+    ACCEPTED,
+    NOT_AWAKE,
+    dial,
+    dial_tls,
+    naming_failures,
+    trace_metadata,
+)
 from skerry_common.interceptor import Context, ends_with_caller
 from skerry_common.tasks import in_background
 from skerry_services.api import requests
@@ -43,51 +54,79 @@ class Relay:
         handlers = {method.name: self._method_handler(method) for method in service.methods}
         return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
+    async def forward(
+        self,
+        project_id: str,
+        method: MethodDescriptor,
+        first: Any,
+        rest: AsyncIterator[bytes] | None,
+    ) -> AsyncGenerator[bytes, None]:
+        """Any but the first request, and every response, pass as bytes and are never parsed.
+
+        A method that takes a stream sends its headers once it has accepted the first request. Until
+        then nothing more is sent, so the call can be made again when the sandbox has woken.
+        """
+        with ExitStack() as calls:
+
+            async def attempt(channel: grpc.aio.Channel) -> tuple[Any, Any]:
+                path, metadata = path_of(method), trace_metadata()
+                if rest is None:
+                    call: Any = channel.unary_stream(path)(
+                        first.SerializeToString(), metadata=metadata
+                    )
+                    calls.callback(call.cancel)
+                    return call, await call.read()
+                call = channel.stream_stream(path)(metadata=metadata)
+                calls.callback(call.cancel)
+                with suppress(asyncio.InvalidStateError):
+                    await call.write(first.SerializeToString())
+                if ACCEPTED not in tuple(await call.initial_metadata()):
+                    return call, await call.read()
+                calls.callback(in_background(_pump(rest, call)).cancel)
+                return call, None
+
+            (call, response), peer = await self._once_awake(project_id, first, attempt)
+            with naming_failures(peer):
+                if response is None:
+                    response = await call.read()
+                while response is not grpc.aio.EOF:
+                    yield response
+                    response = await call.read()
+
     def _method_handler(self, method: MethodDescriptor) -> Any:
-        """Responses pass through as bytes, and are never parsed."""
-        path = f"/{method.containing_service.full_name}/{method.name}"
+        parse = GetMessageClass(method.input_type).FromString
+
+        async def streaming(request: Any, context: Context) -> AsyncGenerator[bytes, None]:
+            rest = aiter(request) if method.client_streaming else None
+            try:
+                first = parse(await anext(rest, b"") if rest else request)
+            except DecodeError:
+                raise InvalidArgumentError(f"that is not a {method.input_type.name}") from None
+            async with aclosing(
+                self.forward(caller().project_id, method, first, rest)
+            ) as responses:
+                async for response in responses:
+                    yield response
 
         @ends_with_caller
-        async def unary(request: Any, context: Context) -> Any:
-            async def attempt(channel: grpc.aio.Channel) -> Any:
-                forward: Any = channel.unary_unary(path)
-                return await forward(request.SerializeToString(), metadata=trace_metadata())
+        async def unary(request: Any, context: Context) -> bytes:
+            (response,) = [each async for each in streaming(request, context)]
+            return response
 
-            return (await self._once_awake(request, attempt))[0]
-
-        async def streaming(request: Any, context: Context) -> AsyncIterator[bytes]:
-            with ExitStack() as calls:
-
-                async def attempt(channel: grpc.aio.Channel) -> tuple[Any, Any]:
-                    forward: Any = channel.unary_stream(path)
-                    responses = forward(request.SerializeToString(), metadata=trace_metadata())
-                    calls.callback(responses.cancel)
-                    return responses, await responses.read()
-
-                (responses, response), peer = await self._once_awake(request, attempt)
-                with naming_failures(peer):
-                    while response is not grpc.aio.EOF:
-                        yield response
-                        response = await responses.read()
-
-        parse = GetMessageClass(method.input_type).FromString
-        if method.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(streaming, parse)
-        return grpc.unary_unary_rpc_method_handler(unary, parse)
+        make = getattr(grpc, f"{kind_of(method)}_rpc_method_handler")
+        return make(streaming if method.server_streaming else unary)
 
     async def _once_awake(
-        self, request: Any, attempt: Callable[[grpc.aio.Channel], Awaitable[T]]
+        self, project_id: str, request: Any, attempt: Callable[[grpc.aio.Channel], Awaitable[T]]
     ) -> tuple[T, str]:
-        """Wakes the sandbox if need be. Returns the answer, and who gave it.
-
-        A name in the request is replaced by the id, which is all that a node knows.
-        """
+        """Wakes the sandbox if need be. Returns the answer, and who gave it."""
         named = requests.reference(request.sandbox)
         for tries_left in reversed(range(_TRIES)):
-            route = await sandboxes.find_route(self._database, caller(), request.sandbox)
+            route = await sandboxes.find_route(self._database, project_id, request.sandbox)
             if route is None:
                 raise requests.no_such_sandbox(named)
-            request.sandbox = route.id
+            if tries_left == _TRIES - 1:
+                _complete(request, route)
             if route.state == State.RUNNING and route.node and route.dataplane_address:
                 peer = f"the data plane of node {route.node}"
                 try:
@@ -128,3 +167,20 @@ class Relay:
             raise FailedPreconditionError(f"node {node} is remote; set controller_listen again")
         self._channels[node] = address, channel
         return channel
+
+
+def _complete(request: Any, route: sandboxes.Route) -> None:
+    """A node knows a sandbox by its id alone, and knows nothing of its defaults."""
+    request.sandbox = route.id
+    if route.user and hasattr(request, "user"):
+        request.user = request.user or route.user
+    if route.cwd and hasattr(request, "cwd"):
+        request.cwd = posixpath.join(route.cwd, request.cwd) if request.cwd else route.cwd
+
+
+async def _pump(requests: AsyncIterator[bytes], call: Any) -> None:
+    """If the node has ended the call, its reader learns why."""
+    with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        async for request in requests:
+            await call.write(request)
+        await call.done_writing()

@@ -40,11 +40,16 @@ def to_spec(sandbox: sandbox_pb2.Sandbox, profiles: Profiles) -> Spec:
         deny=deny,
         secrets=to_secret_names(sandbox.secrets),
         checkpoint=None,
+        user=sandbox.user,
+        cwd=sandbox.cwd,
+        template_version=None,
         timers=Timers(**timing.to_timers(sandbox.idle), **timing.to_timers(sandbox.schedule)),
     )
     if spec.name:
         check_name(spec.name, ID_PREFIX)
     check_text("template", spec.template, 255)
+    check_text("user", spec.user, limits.MAX_USER_LENGTH)
+    check_text("cwd", spec.cwd, limits.MAX_PATH_LENGTH)
     check_sizes(spec.vcpus, spec.memory_mib, spec.disk_mib)
     check_env(spec.env)
     check_labels(spec.labels)
@@ -74,6 +79,9 @@ async def from_checkpoint(
         spec,
         checkpoint=checkpoint.id,
         template=origin.template,
+        template_version=origin.template_version,
+        user=spec.user or origin.user,
+        cwd=spec.cwd or origin.cwd,
         vcpus=asked.vcpus or checkpoint.vcpus,
         memory_mib=asked.memory_mib or checkpoint.memory_mib,
         disk_mib=asked.disk_mib or checkpoint.disk_mib,

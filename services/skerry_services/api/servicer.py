@@ -1,7 +1,6 @@
 import asyncio
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from google.protobuf.empty_pb2 import Empty
 from opentelemetry import metrics, trace
@@ -19,16 +18,14 @@ from skerry_common.tasks import all_settled, in_background
 from skerry_common.validation import check_range, check_request_id
 from skerry_services.api import requests, timing
 from skerry_services.api.auth import caller
-from skerry_services.api.intents import Change, Intents
+from skerry_services.api.intents import Change
 from skerry_services.api.paging import Page
+from skerry_services.api.parts import Parts
 from skerry_store import nodes, receipts, sandboxes
 from skerry_store.database import Database
 from skerry_store.lifecycle import State, Verb
 from skerry_store.operations import Arguments
 from skerry_store.sandboxes import Heads
-
-if TYPE_CHECKING:
-    from skerry.internal.v1.credential_pb2_grpc import CredentialServiceAsyncStub
 
 _CHANGEABLE = ("policy", "secrets", "idle", "schedule")
 
@@ -41,17 +38,11 @@ _CREATE_SECONDS = metrics.get_meter("skerry").create_histogram(
 
 
 class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
-    def __init__(
-        self,
-        database: Database,
-        intents: Intents,
-        credential: "CredentialServiceAsyncStub",
-        profiles: requests.Profiles,
-    ) -> None:
-        self._credential = credential
-        self._database = database
-        self._intents = intents
-        self._profiles = profiles
+    def __init__(self, parts: Parts) -> None:
+        self._credential = parts.credential
+        self._database = parts.database
+        self._intents = parts.intents
+        self._profiles = parts.service.settings.egress_profiles
         self._saving_traces: dict[str, asyncio.Task[None]] = {}
 
     async def CreateSandbox(self, request: pb.CreateSandboxRequest, context: Context) -> pb.Sandbox:

@@ -25,7 +25,9 @@ async def leading(url: str) -> AsyncIterator[Callable[[], Awaitable[NoReturn]]]:
     connection = await connect(url, START_SECONDS)
 
     async def watch() -> NoReturn:
-        with suppress(OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
+        with suppress(
+            OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError
+        ):
             while True:
                 await asyncio.sleep(_CHECK_SECONDS)
                 await connection.execute("SELECT", timeout=_SILENCE_SECONDS)

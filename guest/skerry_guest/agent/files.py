@@ -1,0 +1,3 @@
+from skerry_guest.protocol import Call
+
+CALLS: dict[str, Call] = {}

@@ -1,0 +1,27 @@
+"""What the API's servicers and listeners are made from."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from skerry_common.serving import Service
+from skerry_services.api.intents import Intents
+from skerry_services.api.relay import Relay
+from skerry_store.database import Database
+
+if TYPE_CHECKING:
+    from skerry.internal.v1.credential_pb2_grpc import CredentialServiceAsyncStub
+
+
+@dataclass(frozen=True)
+class Parts:
+    service: Service
+    database: Database
+    intents: Intents
+    relay: Relay
+    credential: "CredentialServiceAsyncStub"
+
+    @property
+    def own_address(self) -> str:
+        """For what is built on the public API: it calls here, with its caller's key."""
+        host, _, port = self.service.settings.api_listen.rpartition(":")
+        return f"{ {'0.0.0.0': '127.0.0.1', '[::]': '[::1]'}.get(host, host) }:{port}"
