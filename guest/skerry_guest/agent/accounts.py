@@ -1,6 +1,6 @@
 """Looks users up in the template's own files. libc would load the template's NSS modules."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from skerry_guest.protocol import Refusal
@@ -19,6 +19,13 @@ class Account:
 
 
 def find(user: str, etc: Path = Path("/etc")) -> Account:
+    """Takes `user` or `user:group`. As in a Dockerfile, a group that is named is the only one."""
+    user, _, group = user.partition(":")
+    account = _find_user(user or "root", etc)
+    return replace(account, gid=_find_group(group, etc), groups=()) if group else account
+
+
+def _find_user(user: str, etc: Path) -> Account:
     """Takes a name or a number. Root and numbers need no entry, as an image may have no passwd."""
     for name, _, uid, gid, _, home, shell in _table(etc / "passwd", columns=7):
         if user in (name, uid) and _is_id(uid) and _is_id(gid):
@@ -31,6 +38,20 @@ def find(user: str, etc: Path = Path("/etc")) -> Account:
     raise Refusal(
         "USER_NOT_FOUND",
         f"user {user!r} is not in the sandbox's /etc/passwd; name one that is, or give a uid",
+    )
+
+
+def _find_group(group: str, etc: Path) -> int:
+    if _is_id(group):
+        return int(group)
+    for name, _, gid, _ in _table(etc / "group", columns=4):
+        if name == group and _is_id(gid):
+            return int(gid)
+    if group == "root":
+        return 0
+    raise Refusal(
+        "USER_NOT_FOUND",
+        f"group {group!r} is not in the sandbox's /etc/group; name one that is, or give a gid",
     )
 
 
