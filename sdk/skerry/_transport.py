@@ -8,7 +8,8 @@ import asyncio
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -17,6 +18,7 @@ from google.protobuf.message_factory import GetMessageClass
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_fixed
 
 from skerry import errors, limits
+from skerry._sending import send_all
 from skerry._services import METHODS, kind_of, path_of
 from skerry.config import Connection, is_loopback
 
@@ -56,25 +58,20 @@ class Transport(ABC):
         self._target = connection.target
 
     async def call(self, method: str, request: Request) -> Any:
-        failures: list[BaseException] = []
-        try:
-            response = await self._unary(self._method(method), self._outgoing(request, failures))
-        except (grpc.RpcError, asyncio.CancelledError) as error:
-            raise self._explain(error, failures) from None
+        if isinstance(request, Message):
+            with self._explaining([]):
+                response = await self._unary(self._method(method), request)
+        else:
+            with self._calling(method, request) as call:
+                response = await self._result(call)
         self._was_reached = True
         return response
 
     async def stream(self, method: str, request: Request) -> AsyncGenerator[Any, None]:
-        failures: list[BaseException] = []
-        responses = self._method(method)(self._outgoing(request, failures), metadata=self._metadata)
-        try:
+        with self._calling(method, request) as responses:
             while (response := await self._read(responses)) is not None:
                 self._was_reached = True
                 yield response
-        except (grpc.RpcError, asyncio.CancelledError) as error:
-            raise self._explain(error, failures) from None
-        finally:
-            responses.cancel()
 
     async def repeating(
         self,
@@ -129,8 +126,13 @@ class Transport(ABC):
     def _grpc(self) -> Any: ...
 
     @abstractmethod
-    def _pulled(self, requests: AsyncIterator[Message]) -> Any:
-        """In the form from which gRPC takes them."""
+    def _start(
+        self, method: Any, requests: AsyncIterator[Message], failures: list[BaseException]
+    ) -> Any:
+        """Returns the call. What `requests` raises is added to `failures`, and cancels it."""
+
+    @abstractmethod
+    async def _result(self, call: Any) -> Any: ...
 
     @abstractmethod
     async def _unary(self, method: Any, request: Any) -> Any: ...
@@ -166,21 +168,29 @@ class Transport(ABC):
             )
         return self._methods[name]
 
-    def _outgoing(self, request: Request, failures: list[BaseException]) -> Any:
-        async def watched(requests: AsyncIterator[Message]) -> AsyncIterator[Message]:
-            try:
-                async for each in requests:
-                    yield each
-            except Exception as error:
-                failures.append(error)
-                raise
+    @contextmanager
+    def _calling(self, method: str, request: Request) -> Iterator[Any]:
+        failures: list[BaseException] = []
+        if isinstance(request, Message):
+            call = self._method(method)(request, metadata=self._metadata)
+        else:
+            call = self._start(self._method(method), request, failures)
+        try:
+            with self._explaining(failures):
+                yield call
+        finally:
+            call.cancel()
 
-        return request if isinstance(request, Message) else self._pulled(watched(request))
-
-    def _explain(self, error: BaseException, failures: list[BaseException]) -> BaseException:
-        if failures:
-            return failures[0]
-        return self._translate(error) if isinstance(error, grpc.RpcError) else error
+    @contextmanager
+    def _explaining(self, failures: list[BaseException]) -> Iterator[None]:
+        try:
+            yield
+        except (grpc.RpcError, grpc.FutureCancelledError, asyncio.CancelledError) as error:
+            if failures:
+                raise failures[0] from None
+            if isinstance(error, grpc.RpcError):
+                raise self._translate(error) from None
+            raise
 
     def _translate(self, error: grpc.RpcError) -> errors.SkerryError:
         if "connect" not in (error.details() or "") and "resol" not in (error.details() or ""):
@@ -202,8 +212,17 @@ class AsyncTransport(Transport):
     def _grpc(self) -> Any:
         return grpc.aio
 
-    def _pulled(self, requests: AsyncIterator[Message]) -> Any:
-        return requests
+    def _start(
+        self, method: Any, requests: AsyncIterator[Message], failures: list[BaseException]
+    ) -> Any:
+        call = method(metadata=self._metadata)
+        encoded = (request.SerializeToString() async for request in requests)
+        sending = asyncio.create_task(send_all(call, encoded, failures))
+        call.add_done_callback(lambda _: sending.cancel())
+        return call
+
+    async def _result(self, call: Any) -> Any:
+        return await call
 
     async def _unary(self, method: Any, request: Any) -> Any:
         return await method(request, metadata=self._metadata)
@@ -228,9 +247,21 @@ class BlockingTransport(Transport):
     def _grpc(self) -> Any:
         return grpc
 
-    def _pulled(self, requests: AsyncIterator[Message]) -> Any:
-        # gRPC does that on a thread of its own.
-        return iter(lambda: drive(anext(requests, None)), None)
+    def _start(
+        self, method: Any, requests: AsyncIterator[Message], failures: list[BaseException]
+    ) -> Any:
+        def pull() -> Message | None:
+            try:
+                return drive(anext(requests, None))
+            except Exception as error:
+                failures.append(error)
+                raise
+
+        # gRPC pulls on a thread of its own.
+        return getattr(method, "future", method)(iter(pull, None), metadata=self._metadata)
+
+    async def _result(self, call: Any) -> Any:
+        return call.result()
 
     async def _unary(self, method: Any, request: Any) -> Any:
         return method(request, metadata=self._metadata)

@@ -1,3 +1,88 @@
-from skerry_guest.protocol import Call
+"""The agent's calls about files. Each is a job."""
 
-CALLS: dict[str, Call] = {}
+import errno
+import os
+import sys
+from pathlib import Path
+
+from skerry_guest.agent import accounts, acting, contents, entries, trees, watching
+from skerry_guest.agent.jobs import Jobs, Steps
+from skerry_guest.protocol import MAX_PAYLOAD_BYTES, Call, Frame
+
+
+def _begin(first: Frame) -> Steps:
+    account = accounts.find(first.header["user"] or "root")
+    acting.become(account)
+
+    def locate(text: str) -> Path:
+        home = account.home if Path(account.home).exists() else "/"
+        if text == "~" or text.startswith("~/"):
+            return Path(home, text[1:].lstrip("/"))
+        return Path(home, first.header["cwd"], text)
+
+    path, options = locate(first.header["path"]), first.header["options"]
+    match first.header["work"]:
+        case "stat":
+            return entries.describe(path, **options)
+        case "list":
+            return entries.list_page(path, **options)
+        case "mkdir":
+            return entries.make_folder(path, **options)
+        case "move":
+            return entries.move(path, locate(options["destination"]))
+        case "remove":
+            return entries.remove(path, **options)
+        case "read":
+            return (yield from _read(path, **options))
+        case "write":
+            return (yield from _write(path, **options))
+        case "watch":
+            return (yield from watching.watch(path, **options))
+        case "upload":
+            return (yield from trees.upload(path))
+        case "download":
+            return (yield from trees.download(path, **options))
+    raise ValueError("this agent does not know that call")
+
+
+def _read(path: Path, offset: int, length: int | None) -> Steps:
+    # Opening a device can have effects of its own.
+    contents.check_regular(path, path.stat())
+    with contents.reading(path) as (descriptor, status):
+        # A file that grows must still end. Those in /proc have content and no size.
+        left = max(status.st_size - offset, 0) if status.st_size else sys.maxsize
+        left = left if length is None else min(left, length)
+        header = {"file": entries.Describer()(path, status)}
+        if offset and left:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+        while True:
+            data = os.read(descriptor, min(left, MAX_PAYLOAD_BYTES))
+            left -= len(data)
+            if not (data and left):
+                return Frame(header, data)
+            yield Frame(header, data)
+            header = {}
+
+
+def _write(path: Path, mode: int | None) -> Steps:
+    real = Path(os.path.realpath(path))
+    try:
+        real.stat()
+    except FileNotFoundError:
+        pass
+    else:
+        # A rename asks only for the folder's permission.
+        if not os.access(real, os.W_OK, effective_ids=True):
+            is_read_only = os.statvfs(real).f_flag & os.ST_RDONLY
+            raise OSError(errno.EROFS if is_read_only else errno.EACCES, "", str(path))
+    with contents.replacing(real, mode) as draft:
+        while True:
+            step = yield Frame({})
+            contents.write_all(draft, step.payload)
+            if step.header["finish"]:
+                break
+    return entries.describe(path, follow_links=True)
+
+
+_JOBS = Jobs(_begin)
+CALLS: dict[str, Call] = {"job": _JOBS.serve, "keep_job": _JOBS.keep, "abandon_job": _JOBS.abandon}

@@ -1,16 +1,205 @@
-from collections.abc import Callable
+"""`skerry cp`, and the files that a create reads: those of `--copy` and `--env-file`."""
+
+import io
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from skerry import Sandbox
+from skerry import Client, Sandbox, errors
+from skerry._packing import check_source
+from skerry.cli.output import complain
+from skerry.errors import InvalidArgumentError, printable, quoted
+from skerry.file_info import Copied
 
 app = typer.Typer()
 
+MAX_ENV_FILE_BYTES = 1 << 20
+_REMOTE = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]*):(.*)", re.DOTALL)
+_VARIABLE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]*")
 
-def read_env_files(paths: list[str]) -> dict[str, str]:
-    return {}
+
+@app.command()
+def cp(
+    paths: Annotated[
+        list[str],
+        typer.Argument(metavar="SRC... DST", help="One side is ID:PATH. The other may be -."),
+    ],
+    user: Annotated[str | None, typer.Option("--user", "-u", help="Act as this user.")] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
+    # People type it out of habit.
+    _: Annotated[bool, typer.Option("-r", "-R", "--recursive", hidden=True)] = False,
+) -> None:
+    """Copy files and folders into or out of a sandbox.
+
+    As with cp, they go inside DST if that is a folder, and SRC/. means what SRC holds.
+    """
+    name, sources, destination, is_upload = _sides(paths)
+    if "-" in (sources if is_upload else [destination]):
+        _pipe(name, sources, destination, is_upload, user)
+        return
+    for source in sources if is_upload else ():
+        _check_local(source)
+    sandbox = Client().get(name)
+    if _is_folder(sandbox, destination, user) if is_upload else Path(destination).is_dir():
+        destination += "/"
+    if len(sources) > 1 and not destination.endswith("/"):
+        raise InvalidArgumentError(
+            f"{quoted(destination)} is not a folder; end it with a slash to have one made"
+        )
+    copy = sandbox.files.upload if is_upload else sandbox.files.download
+    for source in sources:
+        with _progress(source, quiet) as on_progress:
+            copied = copy(source, destination, user=user, on_progress=on_progress)
+        _warn_of_skipped(copied)
 
 
 def plan_copies(pairs: list[str]) -> Callable[[Sandbox], None]:
     """Checks each `--copy SRC:DST` before a sandbox is made, and returns what carries them out."""
-    return lambda sandbox: None
+    copies = []
+    for pair in pairs:
+        source, _, destination = pair.rpartition(":")
+        if not (source and destination):
+            raise InvalidArgumentError(
+                f"--copy cannot be {quoted(pair)}; give SRC:DST, such as .:/app"
+            )
+        # A shell leaves the tilde of --copy=~/x as it is.
+        source = os.path.expanduser(source)  # noqa: PTH111
+        _check_local(source)
+        copies.append((source, destination))
+
+    def carry_out(sandbox: Sandbox) -> None:
+        for source, destination in copies:
+            if Path(source).is_dir():
+                source += "/."
+            elif _is_folder(sandbox, destination, None):
+                destination += "/"
+            with _progress(source.removesuffix("/."), quiet=False) as on_progress:
+                copied = sandbox.files.upload(source, destination, on_progress=on_progress)
+            _warn_of_skipped(copied)
+
+    return carry_out
+
+
+def read_env_files(paths: list[str]) -> dict[str, str]:
+    """Later lines win. Nothing is interpolated, and no error shows a value, which may be secret."""
+    return {name: value for path in paths for name, value in _variables(path)}
+
+
+def _variables(path: str) -> Iterator[tuple[str, str]]:
+    from dotenv.parser import parse_stream
+
+    for binding in parse_stream(io.StringIO(_env_text(path), newline=None)):
+        text, name = binding.original.string, binding.key
+        line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+        where = f"line {line} of {quoted(path)}"
+        if binding.error or (name is not None and not _VARIABLE.fullmatch(name)):
+            raise InvalidArgumentError(f"{where} is not NAME=VALUE; check its name and its quotes")
+        if name is None:
+            continue
+        value = os.environ.get(name) if binding.value is None else binding.value
+        if value is None:
+            raise InvalidArgumentError(
+                f"{where} has no '=', and names no variable that is set here; give NAME=VALUE"
+            )
+        yield name, value
+
+
+def _env_text(path: str) -> str:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            content = file.read(MAX_ENV_FILE_BYTES + 1)
+        if len(content) > MAX_ENV_FILE_BYTES:
+            fault = f"it is over the limit of {MAX_ENV_FILE_BYTES} bytes"
+        elif "\0" not in (text := content.decode("utf-8-sig")):
+            return text
+        else:
+            fault = "it holds NUL bytes; save it as UTF-8"
+    except UnicodeError:
+        fault = "it is not UTF-8; save it as that"
+    except OSError as error:
+        fault = str(error.strerror)
+    raise InvalidArgumentError(f"cannot read the env file {quoted(path)}: {fault}")
+
+
+def _sides(paths: list[str]) -> tuple[str, list[str], str, bool]:
+    """Returns the sandbox, the sources, the destination, and whether that is in the sandbox."""
+    matches = [_REMOTE.fullmatch(path) for path in paths]
+    *names, last = (match and match[1] for match in matches)
+    name = last or (names[0] if names else None)
+    if not name or set(names) != {None if last else name}:
+        raise InvalidArgumentError(
+            "give SRC... ID:DST or ID:SRC... DST; start a local path that has a colon with ./"
+        )
+    *sources, destination = (
+        match[2] or "." if match else path for match, path in zip(matches, paths, strict=True)
+    )
+    if not (destination and all(sources)):
+        raise InvalidArgumentError("a path is empty; give . for the current folder")
+    return name, sources, destination, bool(last)
+
+
+def _pipe(
+    name: str, sources: list[str], destination: str, is_upload: bool, user: str | None
+) -> None:
+    if is_upload and len(sources) > 1:
+        raise InvalidArgumentError("- cannot be copied together with other sources")
+    files = Client().get(name).files
+    if is_upload:
+        # The buffered reader has a lock, which would be held at exit if the write failed early.
+        files.write(destination, io.FileIO(sys.stdin.fileno(), closefd=False), user=user)
+        return
+    for source in sources:
+        sys.stdout.buffer.writelines(files.stream(source, user=user))
+
+
+def _check_local(source: str) -> None:
+    try:
+        check_source(Path(source))
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot copy {quoted(source)}: {error.strerror}") from None
+
+
+def _is_folder(sandbox: Sandbox, path: str, user: str | None) -> bool:
+    try:
+        return sandbox.files.stat(path, follow_links=True, user=user).type == "folder"
+    except errors.NotFoundError:
+        return False
+
+
+@contextmanager
+def _progress(label: str, quiet: bool) -> Iterator[Callable[[Copied], None] | None]:
+    if quiet or not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TextColumn("{task.fields[files]}"),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(printable(label[-30:]), total=None, files="")
+        yield lambda copied: bar.update(
+            task,
+            completed=copied.size_bytes,
+            total=max(copied.total_bytes, copied.size_bytes),
+            files=f"{copied.files} file{'' if copied.files == 1 else 's'}",
+        )
+
+
+def _warn_of_skipped(copied: Copied) -> None:
+    if count := copied.skipped_count:
+        more = f" and {count - 3} more" if count > 3 else ""
+        names = ", ".join(map(quoted, copied.skipped[:3]))
+        complain(f"left out {names}{more}, as FIFOs, sockets and devices are not copied")

@@ -7,8 +7,8 @@ request of a relayed service, or the first of a stream, names its sandbox in a f
 
 import asyncio
 import posixpath
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import ExitStack, aclosing, contextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -16,6 +16,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
+from skerry._sending import send, send_all
 from skerry._services import kind_of, path_of
 from skerry.errors import FailedPreconditionError, InvalidArgumentError
 from skerry_common import tls
@@ -66,6 +67,7 @@ class Relay:
         A method that takes a stream sends its headers once it has accepted the first request. Until
         then nothing more is sent, so the call can be made again when the sandbox has woken.
         """
+        failures: list[BaseException] = []
         with ExitStack() as calls:
 
             async def attempt(channel: grpc.aio.Channel) -> tuple[Any, Any]:
@@ -78,15 +80,14 @@ class Relay:
                     return call, await call.read()
                 call = channel.stream_stream(path)(metadata=metadata)
                 calls.callback(call.cancel)
-                with suppress(asyncio.InvalidStateError):
-                    await call.write(first.SerializeToString())
+                await send(call, first.SerializeToString())
                 if ACCEPTED not in tuple(await call.initial_metadata()):
                     return call, await call.read()
-                calls.callback(in_background(_pump(rest, call)).cancel)
+                calls.callback(in_background(send_all(call, rest, failures)).cancel)
                 return call, None
 
             (call, response), peer = await self._once_awake(project_id, first, attempt)
-            with naming_failures(peer):
+            with naming_failures(peer), _blaming(failures):
                 if response is None:
                     response = await call.read()
                 while response is not grpc.aio.EOF:
@@ -178,9 +179,12 @@ def _complete(request: Any, route: sandboxes.Route) -> None:
         request.cwd = posixpath.join(route.cwd, request.cwd) if request.cwd else route.cwd
 
 
-async def _pump(requests: AsyncIterator[bytes], call: Any) -> None:
-    """If the node has ended the call, its reader learns why."""
-    with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-        async for request in requests:
-            await call.write(request)
-        await call.done_writing()
+@contextmanager
+def _blaming(failures: list[BaseException]) -> Iterator[None]:
+    """A call that was cancelled because its requests failed raises what they raised."""
+    try:
+        yield
+    except asyncio.CancelledError:
+        if failures:
+            raise failures[0] from None
+        raise
