@@ -89,7 +89,7 @@ async def save(machine: Machine, live: Path, folder: Path) -> float:
     manifest = {"format": FORMAT, "vmm": machine.driver.fingerprint, "shape": asdict(machine.shape)}
     (folder / MANIFEST).write_text(json.dumps(manifest))
     # What is written out now need not be in the freeze. A second pass takes what came meanwhile.
-    for name in LIVE_FILES * 2:
+    for name in [name for name in LIVE_FILES if (live / name).exists()] * 2:
         await asyncio.to_thread(files.sync, live / name)
     was_running, began = not machine.activity.is_paused, time.monotonic()
     try:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skerry_common import files, layout, linux
-from skerry_guest import wiring
 
 KERNEL, INITRD, TOOLS = GUEST_FILES = ("kernel", "initrd", "tools")
 # Where the machine's subvolume is mounted, since no hard link can lead into one.
@@ -47,11 +46,16 @@ class Jail:
             self.share(guest / name, name)
         (self.root / _LIVE).mkdir()
         linux.mount(live, self.root / _LIVE, flags=linux.MS_BIND)
-        for name in (DISK, MEMORY):
-            self.hand_over(name)
-            (self.root / name).chmod(0o600)
-        for name in wiring.VOLUME_DRIVES:
-            self.create(name, _PLACEHOLDER_BYTES)
+        present = [name for name in layout.LIVE_FILES if (live / name).exists()]
+        for name in present:
+            self.hand_over(f"{_LIVE}/{name}")
+            (live / name).chmod(0o600)
+        # A restored VM cannot gain devices, so even a slot with no volume has a drive.
+        for name in layout.VOLUMES:
+            if name in present:
+                (self.root / name).symlink_to(f"{_LIVE}/{name}")
+            else:
+                self.create(name, _PLACEHOLDER_BYTES)
 
     def share(self, source: Path, name: str) -> None:
         """A hard link shares the page cache with every other jail. A reflink would not."""

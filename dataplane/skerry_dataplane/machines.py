@@ -3,18 +3,19 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 from skerry.errors import AbortedError, FailedPreconditionError, NotFoundError
+from skerry.internal.v1.common_pb2 import Mount
 from skerry_common import files, ids, telemetry
 from skerry_common.calling import NOT_AWAKE
 from skerry_common.installation import FIRST_MACHINE_UID, UID_BLOCK
 from skerry_common.layout import DISK, MEMORY, SNAPSHOT_PREFIX, Layout, file_in
 from skerry_common.tasks import KeyedLock
-from skerry_dataplane import agent, cgroup, freezing
+from skerry_dataplane import agent, cgroup, freezing, volumes
 from skerry_dataplane import jail as jails
 from skerry_dataplane.cgroup import Cgroup
 from skerry_dataplane.jail import Jail
@@ -73,6 +74,7 @@ class Machines:
         shape: Shape,
         authority: str = "",
         env: Mapping[str, str] | None = None,
+        mounts: Sequence[Mount] = (),
     ) -> None:
         async with self._launch(id, self._layout.image(guest), shape, None) as machine:
             with telemetry.span("boot"):
@@ -82,9 +84,12 @@ class Machines:
                     await agent.wake(machine, env or {}, grow_to_bytes=size_bytes)
                     if authority:
                         await agent.trust(machine, authority)
+                    await volumes.mount(machine, self._layout.live(id), mounts)
                     await agent.settle(machine)
 
-    async def restore(self, id: str, snapshot_id: str, env: Mapping[str, str]) -> None:
+    async def restore(
+        self, id: str, snapshot_id: str, env: Mapping[str, str], mounts: Sequence[Mount] = ()
+    ) -> None:
         async with self.restoring(id, snapshot_id) as machine:
             with telemetry.span("wake"):
                 async with machine.operation("wake"):
@@ -94,9 +99,11 @@ class Machines:
                         > file_in(self._layout.snapshot(snapshot_id), DISK).stat().st_size
                     )
                     if grew:
-                        await self.driver.announce_disk_size(machine.jail, size_bytes)
+                        await self.driver.announce_size(machine.jail, jails.DISK, size_bytes)
                     has_moved = ids.has_form(SNAPSHOT_PREFIX, snapshot_id)
                     await agent.wake(machine, env, size_bytes if grew else 0, has_moved=has_moved)
+                    new = [mount for mount in mounts if mount.is_new]
+                    await volumes.mount(machine, self._layout.live(id), new)
 
     @asynccontextmanager
     async def restoring(self, id: str, snapshot_id: str) -> AsyncIterator[Machine]:

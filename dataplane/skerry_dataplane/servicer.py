@@ -27,12 +27,14 @@ class DataplaneServicer(dataplane_pb2_grpc.DataplaneServiceServicer):
     async def BootMachine(self, request: pb.BootMachineRequest, context: Context) -> Empty:
         shape = Shape(request.shape.vcpus, request.shape.memory_mib)
         await self._machines.boot(
-            request.machine_id, request.guest, shape, request.authority, request.env
+            request.machine_id, request.guest, shape, request.authority, request.env, request.mounts
         )
         return Empty()
 
     async def RestoreMachine(self, request: pb.RestoreMachineRequest, context: Context) -> Empty:
-        await self._machines.restore(request.machine_id, request.snapshot_id, request.env)
+        await self._machines.restore(
+            request.machine_id, request.snapshot_id, request.env, request.mounts
+        )
         return Empty()
 
     @ends_with_caller

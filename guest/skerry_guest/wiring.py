@@ -11,8 +11,6 @@ GUEST_CID = 3
 PREFIX_LENGTH = 30
 TOOLS_MOUNT = "/.skerry"
 BUSYBOX = f"{TOOLS_MOUNT}/usr/bin/busybox"
-# A restored VM cannot gain devices, so the drives for volumes are there from the first boot.
-VOLUME_DRIVES = ("volume0", "volume1", "volume2", "volume3")
 
 
 @dataclass(frozen=True)

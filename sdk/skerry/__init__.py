@@ -16,6 +16,7 @@ from skerry.process import AsyncProcess, Exit, Output, Process, Result
 from skerry.sandbox import AsyncSandbox, SandboxInfo
 from skerry.secrets import Rate, SecretInfo
 from skerry.timers import Idle, Schedule
+from skerry.volumes import Mount, Volume
 
 __all__ = [
     "AsyncClient",
@@ -26,6 +27,7 @@ __all__ = [
     "Client",
     "Exit",
     "Idle",
+    "Mount",
     "Output",
     "Process",
     "Rate",
@@ -35,4 +37,5 @@ __all__ = [
     "Schedule",
     "SecretInfo",
     "SkerryError",
+    "Volume",
 ]

@@ -19,7 +19,7 @@ from skerry.secrets import AsyncSecrets
 from skerry.templates import AsyncTemplates
 from skerry.timers import Idle, Schedule
 from skerry.v1 import node_pb2, sandbox_pb2, trace_pb2
-from skerry.volumes import AsyncVolumes
+from skerry.volumes import AsyncVolumes, Mounts, to_messages
 
 
 class AsyncClient:
@@ -53,6 +53,7 @@ class AsyncClient:
         allow: str | Iterable[str] | None = None,
         deny: str | Iterable[str] | None = None,
         secrets: str | Iterable[str] | None = None,
+        volumes: Mounts | None = None,
         idle: Idle | None = None,
         schedule: Schedule | None = None,
         request_id: str | None = None,
@@ -60,6 +61,8 @@ class AsyncClient:
         """Returns a sandbox that can run a command. As a context manager, it deletes itself.
 
         It can reach only what `allow` names, and `secrets` are added to its requests on the way.
+        Each of `volumes` is `NAME:PATH`, or `NAME:PATH:ro`.
+
         A second create with the same `request_id` returns the same sandbox. Without one, a create
         that is interrupted or cancelled waits for its sandbox and deletes it.
         """
@@ -76,6 +79,7 @@ class AsyncClient:
             labels=labels and dict(labels),
             policy=build(sandbox_pb2.Policy, allow=as_list(allow), deny=as_list(deny)),
             secrets=as_list(secrets),
+            volumes=to_messages(volumes),
             checkpoint=reference(checkpoint),
             idle=timers.to_fields(idle),
             schedule=timers.to_fields(schedule),

@@ -19,6 +19,7 @@ from skerry.process import AsyncProcess, Result, Stdin
 from skerry.processes import AsyncProcesses
 from skerry.timers import Idle, Schedule
 from skerry.v1 import checkpoint_pb2, process_pb2, sandbox_pb2
+from skerry.volumes import Mount
 
 _SIGKILL = 9
 
@@ -43,6 +44,7 @@ class SandboxInfo:
     allow: list[str]
     deny: list[str]
     secrets: list[str]
+    volumes: list[Mount]
     idle: Idle
     schedule: Schedule
     checkpoint: str
@@ -70,6 +72,7 @@ class SandboxInfo:
             allow=list(message.policy.allow),
             deny=list(message.policy.deny),
             secrets=list(message.secrets),
+            volumes=[Mount(m.volume, m.path, m.read_only, m.is_clone) for m in message.volumes],
             idle=timers.from_message(Idle, message.idle),
             schedule=timers.from_message(Schedule, message.schedule),
             checkpoint=message.checkpoint,
@@ -183,11 +186,17 @@ class AsyncSandbox:
         )
 
     async def rollback(
-        self, checkpoint: Checkpoint | str, *, cold_boot: bool = False
+        self, checkpoint: Checkpoint | str, *, cold_boot: bool = False, rewind_volumes: bool = False
     ) -> SandboxInfo:
-        """Returns it to one of its checkpoints. Its policy and secrets stay as they are now."""
+        """Returns it to one of its checkpoints. Its policy and secrets stay as they are now.
+
+        If it writes a volume, that goes back too, and so it is refused without `rewind_volumes`.
+        """
         return await self._change(
-            "RollbackSandbox", checkpoint=reference(checkpoint), cold_boot=cold_boot
+            "RollbackSandbox",
+            checkpoint=reference(checkpoint),
+            cold_boot=cold_boot,
+            rewind_volumes=rewind_volumes,
         )
 
     async def fork(

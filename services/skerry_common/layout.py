@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from skerry import limits
 from skerry_common.ids import checked
 
 # What a VM writes. In a machine's subvolume and in a snapshot's, they have these names.
-DISK, MEMORY = LIVE_FILES = ("disk", "memory")
+DISK, MEMORY = "disk", "memory"
+VOLUMES = tuple(f"volume{slot}" for slot in range(limits.MAX_VOLUMES))
+LIVE_FILES = (DISK, MEMORY, *VOLUMES)
 # A snapshot's subvolume, in its folder. The rest lies beside it, where jails can hard-link it.
 FROZEN = "frozen"
 # The snapshots that users took. Those with any other prefix, and images, many sandboxes stand on.

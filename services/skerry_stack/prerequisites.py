@@ -18,7 +18,7 @@ from skerry_dataplane import cgroup
 from skerry_guest.recipe.builder import KEYRING
 
 # Each program, with the Debian package that has it.
-_NODE = {"nft": "nftables", "mkfs.btrfs": "btrfs-progs", "mount": "mount"}
+_NODE = {"nft": "nftables", "mkfs.btrfs": "btrfs-progs", "mkfs.ext4": "e2fsprogs", "mount": "mount"}
 _QEMU = {"qemu-system-x86_64": "qemu-system-x86", "setpriv": "util-linux"}
 _BUILD = {"mmdebstrap": "mmdebstrap", "mkfs.ext4": "e2fsprogs", "zstd": "zstd", "xz": "xz-utils"}
 _PACKAGES = ("skerry", "skerry_services", "skerry_dataplane", "skerry_gateway", "skerry_guest")

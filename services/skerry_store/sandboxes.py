@@ -1,6 +1,6 @@
 """Sandboxes: reads, and one named function for each change."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from datetime import UTC, datetime
 from typing import Any
@@ -13,6 +13,7 @@ from skerry_store.database import Database
 from skerry_store.keys import Caller
 from skerry_store.lifecycle import TRANSITIONS, Event, State
 from skerry_store.timers import Timers, Times
+from skerry_store.volumes import Mount
 
 ID_PREFIX = "sbx"
 
@@ -36,6 +37,7 @@ class Spec:
     user: str = ""
     cwd: str = ""
     template_version: str | None = None
+    volumes: Sequence[Mount] = ()
 
 
 @dataclass(frozen=True)
@@ -336,19 +338,6 @@ async def mark_deleted(database: Database, id: str) -> None:
     await _apply(database, Event.REMOVED, {"id": id}, **_GONE)
 
 
-async def save_trace(database: Database, id: str, trace: bytes) -> None:
-    await database.rows("INSERT INTO sandbox_traces VALUES ($1, $2)", id, trace)
-
-
-async def find_trace(database: Database, caller: Caller, id: str) -> bytes | None:
-    row = await database.row(
-        "SELECT trace FROM sandbox_traces JOIN sandboxes ON id = sandbox_id"
-        " WHERE project_id = $1 AND id = $2",
-        *(caller.project_id, id),
-    )
-    return row["trace"] if row else None
-
-
 def _failed_create(error: SkerryError) -> dict[str, object]:
     """The request id is freed, so that repeating a failed create tries again."""
     return {
@@ -395,5 +384,6 @@ async def _select(database: Database, condition: str, *arguments: object) -> lis
 
 def _from_row(row: dict[str, Any]) -> Sandbox:
     row["timers"] = Timers(**row["timers"])
+    row["volumes"] = tuple(Mount(**each) for each in row["volumes"])
     spec = Spec(*(row.pop(column) for column in _SPEC))
     return Sandbox(spec=spec, state=State(row.pop("state")), **row)

@@ -36,17 +36,18 @@ async def get(database: Database, id: str) -> Snapshot:
 
 
 async def delete_unused(database: Database) -> None:
+    """A snapshot is in use while any foreign key refers to it."""
+    references = await database.rows(
+        """
+        SELECT format('NOT EXISTS (SELECT FROM %s WHERE %I = s.id)', conrelid::regclass, attname)
+        FROM pg_constraint JOIN pg_attribute ON (attrelid, attnum) = (conrelid, conkey[1])
+        WHERE confrelid = 'snapshots'::regclass
+        """
+    )
+    unused = " AND ".join(row["format"] for row in references)
     # If one has come into use since this began, the next pass deletes the rest.
     with suppress(asyncpg.ForeignKeyViolationError):
-        await database.rows(
-            """
-            DELETE FROM snapshots s
-            WHERE NOT EXISTS (SELECT FROM checkpoints WHERE snapshot_id = s.id)
-                AND NOT EXISTS (SELECT FROM operations WHERE snapshot_id = s.id)
-                AND NOT EXISTS (SELECT FROM sandboxes WHERE memory_snapshot = s.id)
-                AND NOT EXISTS (SELECT FROM sandboxes WHERE disk_snapshot = s.id)
-            """
-        )
+        await database.rows(f"DELETE FROM snapshots s WHERE {unused}")
 
 
 async def existing(database: Database, ids: list[str]) -> set[str]:

@@ -52,6 +52,13 @@ async def machine(restore, snapshot):
     return await restore(snapshot)
 
 
+@pytest.fixture(scope="class")
+async def specimen(rig, snapshot):
+    id = await rig.restore(snapshot)
+    yield rig.machines.get(id)
+    await rig.delete(id)
+
+
 @pytest.fixture
 def sh(rig):
     async def sh(machine, line):

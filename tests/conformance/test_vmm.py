@@ -13,7 +13,7 @@ import pytest
 from skerry.errors import AbortedError, FailedPreconditionError
 from skerry_common import ids
 from skerry_common.layout import file_in
-from skerry_dataplane import agent, cgroup, freezing, processes
+from skerry_dataplane import calls, cgroup, freezing, processes
 from skerry_dataplane.machines import Machines
 from skerry_dataplane.vmm.driver import VmmError
 from skerry_guest import protocol
@@ -37,12 +37,68 @@ def traces(rig, id):
     return [*rig.layout.jails.glob(f"*/{id}"), *(cgroup.machine_ids(stack) & {id})]
 
 
-async def test_the_driver_under_test_is_the_one_asked_for(machine):
-    assert (vmm_process(machine) / "comm").read_text().startswith(VMM)
+class TestOneMachine:
+    """These do not get in each other's way, and so share it."""
 
+    async def test_the_driver_under_test_is_the_one_asked_for(self, specimen):
+        assert (vmm_process(specimen) / "comm").read_text().startswith(VMM)
 
-async def test_a_restore_keeps_files_memory_and_processes(machine, sh):
-    assert await sh(machine, f"cat /root/disk /dev/shm/memory; {COUNT}") == "on-disk\nin-memory\n1"
+    async def test_a_restore_keeps_files_memory_and_processes(self, specimen, sh):
+        assert (
+            await sh(specimen, f"cat /root/disk /dev/shm/memory; {COUNT}")
+            == "on-disk\nin-memory\n1"
+        )
+
+    async def test_the_guest_has_a_balloon_entropy_and_drives_for_volumes(self, specimen, sh):
+        drivers = await sh(specimen, "readlink /sys/bus/virtio/devices/*/driver")
+        names = [line.rpartition("/")[2] for line in drivers.split()]
+        assert {"virtio_balloon", "virtio_rng", "virtio_net"} <= set(names)
+        assert await sh(specimen, "cat /sys/block/vd?/ro") == "0\n1\n0\n0\n0\n0"
+
+    async def test_the_vmm_has_no_privilege_and_is_confined(self, specimen):
+        process = vmm_process(specimen)
+        status = fields(process / "status")
+        assert set(status["Uid"].split() + status["Gid"].split()) == {str(specimen.jail.uid)}
+        assert (status["Groups"].strip(), int(status["CapEff"], 16)) == ("", 0)
+        threads = [fields(thread / "status") for thread in (process / "task").iterdir()]
+        # KVM adds a kernel worker to the process, which runs none of the VMM's code.
+        own = [thread for thread in threads if not thread["Name"].startswith("kvm-")]
+        assert {(thread["Seccomp"], thread["NoNewPrivs"]) for thread in own} == {("2", "1")}
+        assert (process / "ns/net").stat().st_ino == specimen.jail.namespace.stat().st_ino
+        if VMM == "firecracker":
+            assert (process / "root").samefile(specimen.jail.root)
+
+    async def test_shared_images_stay_roots_and_read_only(self, rig, snapshot, specimen):
+        folder = rig.layout.snapshot(snapshot)
+        stats = [file_in(folder, name).stat() for name in file_names(folder)]
+        assert {(stat.st_uid, stat.st_mode & 0o777) for stat in stats} == {(0, 0o444)}
+
+    async def test_the_vmm_has_limits_on_memory_cpu_and_threads(self, specimen):
+        limits = {
+            path.name: path.read_text().split()[0]
+            for entrance in specimen.cgroup.entrances
+            for name in (
+                "memory.max",
+                "memory.limit_in_bytes",
+                "cpu.max",
+                "cpu.cfs_quota_us",
+                "pids.max",
+            )
+            for path in entrance.parent.glob(name)
+        }
+        memory_mib = int(limits.get("memory.max") or limits["memory.limit_in_bytes"]) >> 20
+        assert memory_mib == 264 + specimen.driver.overhead_mib
+        assert (limits.get("cpu.max") or limits["cpu.cfs_quota_us"]) == "200000"
+        assert limits["pids.max"] == "256"
+
+    async def test_the_disk_is_no_faster_than_its_limit(self, specimen, sh):
+        # A lower bound, which no slowness of the machine can break. The first second is a burst.
+        started = time.monotonic()
+        await sh(
+            specimen,
+            f"dd if=/dev/vda of=/dev/null iflag=direct bs=1M count={7 * DISK_MIB_PER_SECOND}",
+        )
+        assert time.monotonic() - started > 5
 
 
 async def test_clones_share_nothing(restore, snapshot, sh):
@@ -116,66 +172,11 @@ async def test_the_disk_grows_after_a_restore(restore, snapshot, sh):
     assert 2850 < int(await sh(machine, "df -m --output=size / | tail -1")) <= 3000
 
 
-async def test_the_guest_has_a_balloon_entropy_and_drives_for_volumes(machine, sh):
-    drivers = await sh(machine, "readlink /sys/bus/virtio/devices/*/driver")
-    names = [line.rpartition("/")[2] for line in drivers.split()]
-    assert {"virtio_balloon", "virtio_rng", "virtio_net"} <= set(names)
-    assert await sh(machine, "cat /sys/block/vd?/ro") == "0\n1\n0\n0\n0\n0"
-
-
 async def test_the_agent_answers_with_the_network_down_and_usr_gone(machine, sh):
     await sh(machine, "ip link set eth0 down; ip link set lo down; kill -9 1; mv /usr /gone")
     command = {"argv": ["/.skerry/usr/bin/busybox", "echo", "still here"]}
     events = [event async for event in processes.run(machine, ids.new("prc"), command)]
     assert b"".join(event.stdout for event in events) == b"still here\n"
-
-
-async def test_the_vmm_has_no_privilege_and_is_confined(machine):
-    process = vmm_process(machine)
-    status = fields(process / "status")
-    assert set(status["Uid"].split() + status["Gid"].split()) == {str(machine.jail.uid)}
-    assert (status["Groups"].strip(), int(status["CapEff"], 16)) == ("", 0)
-    threads = [fields(thread / "status") for thread in (process / "task").iterdir()]
-    # KVM adds a kernel worker to the process, which runs none of the VMM's code.
-    own = [thread for thread in threads if not thread["Name"].startswith("kvm-")]
-    assert {(thread["Seccomp"], thread["NoNewPrivs"]) for thread in own} == {("2", "1")}
-    assert (process / "ns/net").stat().st_ino == machine.jail.namespace.stat().st_ino
-    if VMM == "firecracker":
-        assert (process / "root").samefile(machine.jail.root)
-
-
-async def test_shared_images_stay_roots_and_read_only(rig, snapshot, machine):
-    folder = rig.layout.snapshot(snapshot)
-    stats = [file_in(folder, name).stat() for name in file_names(folder)]
-    assert {(stat.st_uid, stat.st_mode & 0o777) for stat in stats} == {(0, 0o444)}
-
-
-async def test_the_vmm_has_limits_on_memory_cpu_and_threads(machine):
-    limits = {
-        path.name: path.read_text().split()[0]
-        for entrance in machine.cgroup.entrances
-        for name in (
-            "memory.max",
-            "memory.limit_in_bytes",
-            "cpu.max",
-            "cpu.cfs_quota_us",
-            "pids.max",
-        )
-        for path in entrance.parent.glob(name)
-    }
-    memory_mib = int(limits.get("memory.max") or limits["memory.limit_in_bytes"]) >> 20
-    assert memory_mib == 264 + machine.driver.overhead_mib
-    assert (limits.get("cpu.max") or limits["cpu.cfs_quota_us"]) == "200000"
-    assert limits["pids.max"] == "256"
-
-
-async def test_the_disk_is_no_faster_than_its_limit(machine, sh):
-    # A lower bound, which no slowness of the machine can break. The first second is a burst.
-    started = time.monotonic()
-    await sh(
-        machine, f"dd if=/dev/vda of=/dev/null iflag=direct bs=1M count={7 * DISK_MIB_PER_SECOND}"
-    )
-    assert time.monotonic() - started > 5
 
 
 @pytest.mark.parametrize(
@@ -198,7 +199,7 @@ async def test_a_silent_command_is_waited_for_but_a_frozen_guest_is_not(machine,
     assert [(await anext(events)).stdout for _ in range(2)] == [b"", b"spoke\n"]
     await machine.driver.pause(machine.jail)
     monkeypatch.setattr(protocol, "HEARTBEAT_SECONDS", 0.1)
-    monkeypatch.setattr(agent, "_ANSWER_SECONDS", 0.1)
+    monkeypatch.setattr(calls, "_ANSWER_SECONDS", 0.1)
     with pytest.raises(AbortedError, match="does not answer"):
         await anext(events)
 

@@ -1,6 +1,16 @@
-"""The main journeys, through every service, on a remote Firecracker node."""
+"""The main journeys, through every service, on a remote Firecracker node.
 
-from tests.stack.test_commands import *  # noqa: F403
+What happens wholly inside the guest is the same on either VMM, and is left to the stack tier.
+"""
+
+from tests.stack.test_commands import (  # noqa: F401
+    test_a_shell_line_and_an_argument_list,
+    test_a_timeout_ends_the_whole_process_tree,
+    test_many_commands_run_at_once,
+    test_megabytes_pass_through_in_both_directions_at_once,
+    test_output_arrives_while_the_command_waits_for_input,
+    test_the_largest_allowed_command_runs,
+)
 from tests.stack.test_egress_journeys import (  # noqa: F401
     agent,
     test_a_policy_is_replaced_while_the_sandbox_runs,
@@ -9,11 +19,17 @@ from tests.stack.test_egress_journeys import (  # noqa: F401
     test_udp_and_ipv6_fail_at_once,
     token,
 )
-from tests.stack.test_guest import *  # noqa: F403
+from tests.stack.test_guest import (  # noqa: F401
+    test_a_create_is_a_restore_with_an_identity_of_its_own,
+    test_a_user_cannot_become_root_through_the_agent,
+    test_sizes_can_be_chosen,
+    test_with_no_policy_there_is_no_way_out_and_trying_fails_at_once,
+)
 from tests.stack.test_lifecycle import (  # noqa: F401
     test_a_process_keeps_its_count_pid_and_open_file_through_everything,
     test_a_reader_notices_nothing_but_a_pause,
 )
+from tests.stack.test_volumes import test_what_one_sandbox_writes_a_later_one_reads, volume  # noqa: F401
 from tests.support.kvm_host import must
 from tests.support.waiting import eventually
 

@@ -1,4 +1,4 @@
-"""What a sandbox is like from the inside. The Firecracker tier runs these too."""
+"""What a sandbox is like from the inside. The Firecracker tier runs some of these too."""
 
 import socket
 import time

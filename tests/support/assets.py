@@ -79,7 +79,7 @@ def firecracker():
 
 def emulated_host_image():
     """A Debian root with what a node needs: its programs, and Skerry's dependencies."""
-    packages = ("python3", "btrfs-progs", "iproute2", "kmod", "mount", "nftables")
+    packages = ("python3", "btrfs-progs", "e2fsprogs", "iproute2", "kmod", "mount", "nftables")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     wanted = [*project["dependencies"], "hypothesis", "pytest", "pytest-asyncio", "pytest-timeout"]
     site = f"usr/local/lib/python{HOST_PYTHON}/dist-packages"

@@ -16,10 +16,12 @@ from dataclasses import replace
 
 from skerry_common import ids, linux
 from skerry_common.installation import Installation
+from skerry_common.layout import VOLUMES
 from skerry_common.settings import Settings
 from skerry_dataplane.vmm.driver import RateLimits, Shape
 from skerry_dataplane.vmm.qemu import Qemu
 from skerry_guest import wiring
+from skerry_guest.recipe.guest import _from_tools
 from skerry_services.network import namespaces
 from skerry_stack.rig import open_rig
 from tests.support import assets, world
@@ -78,12 +80,16 @@ class _NestingQemu(Qemu):
         self._data_disk = data_disk
 
     def prepare(self, jail, shape, snapshot, held):
-        drive = wiring.VOLUME_DRIVES[0]
+        drive = VOLUMES[0]
         self._data_disk.replace(jail.root / drive)
         jail.hand_over(drive)
         launch = super().prepare(jail, shape, snapshot, held)
-        # This machine is never snapshotted, so its memory need not be written back to a file.
-        return replace(launch, argv=[a.replace("share=on", "share=off") for a in launch.argv])
+        # This machine is never snapshotted, so its memory need not be written back to a file. And
+        # its CPU does not speculate, so guarding against that would only slow every VM exit.
+        argv = (each.replace("share=on", "share=off") for each in launch.argv)
+        return replace(
+            launch, argv=[a.replace("reboot=t", "reboot=t mitigations=off") for a in argv]
+        )
 
 
 @asynccontextmanager
@@ -129,6 +135,9 @@ def _make_data_disk(image, folder):
             ["cp", "-a", *(assets.CACHE / n for n in names), mount / "cache"], check=True
         )
         assets.install_project(mount / "site")
+        # Or each service would compile it under emulation. The guest has the host's Python.
+        python = _from_tools(next(assets.CACHE.glob("runtime-*")), "python3")
+        subprocess.run([*python, "-I", "-S", "-m", "compileall", "-q", mount / "site"], check=True)
         shutil.copy(assets.ROOT / "pyproject.toml", mount / "checkout")
         ignored = shutil.ignore_patterns("__pycache__")
         shutil.copytree(assets.ROOT / "tests", mount / "checkout/tests", ignore=ignored)

@@ -69,8 +69,8 @@ class Driver(Protocol):
     async def save(self, jail: Jail, shape: Shape, folder: Path) -> None:
         """Brings a paused guest's memory file up to date, and writes its devices into `folder`."""
 
-    async def announce_disk_size(self, jail: Jail, size_bytes: int) -> None:
-        """Tells the guest that its root drive's file has grown."""
+    async def announce_size(self, jail: Jail, drive: str, size_bytes: int) -> None:
+        """Tells the guest that a drive's file, named as in the jail, has grown."""
 
     async def connect(self, jail: Jail) -> socket.socket:
         """Opens a connection to the guest agent, or raises `OSError`."""

@@ -89,7 +89,7 @@ def boot_requests(shape: Shape, limits: RateLimits) -> dict[str, dict[str, Any]]
             "cache_type": "Writeback",
             "rate_limiter": disk_limit,
         }
-        for name in (names.DISK, names.TOOLS, *wiring.VOLUME_DRIVES)
+        for name in (names.DISK, names.TOOLS, *layout.VOLUMES)
     }
     return {
         "/machine-config": {
@@ -171,9 +171,9 @@ class Firecracker:
         await _request(jail, "PUT", "/snapshot/create", snapshot_request(self._version, shape))
         await asyncio.to_thread(files.reflink, jail.root / _NEXT_STATE, folder / names.STATE)
 
-    async def announce_disk_size(self, jail: Jail, size_bytes: int) -> None:
-        body = {"drive_id": layout.DISK, "path_on_host": names.DISK}
-        await _request(jail, "PATCH", f"/drives/{layout.DISK}", body)
+    async def announce_size(self, jail: Jail, drive: str, size_bytes: int) -> None:
+        id = Path(drive).name
+        await _request(jail, "PATCH", f"/drives/{id}", {"drive_id": id, "path_on_host": drive})
 
     async def connect(self, jail: Jail) -> socket.socket:
         loop = asyncio.get_running_loop()

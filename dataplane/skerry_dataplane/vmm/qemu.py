@@ -89,7 +89,7 @@ class Qemu:
     def _devices(self, taps: dict[wiring.Link, int]) -> list[str]:
         argv = ["-global", "virtio-mmio.force-legacy=false"]
         devices = []
-        for name in (names.DISK, names.TOOLS, *wiring.VOLUME_DRIVES):
+        for name in (names.DISK, names.TOOLS, *layout.VOLUMES):
             argv += [
                 "-drive",
                 f"id={Path(name).name},file={name},format=raw,if=none,file.locking=off,werror=report,"
@@ -136,8 +136,8 @@ class Qemu:
                     await _migrate(qmp, "migrate", state.fileno())
         await asyncio.to_thread(files.reflink, written, folder / names.STATE)
 
-    async def announce_disk_size(self, jail: Jail, size_bytes: int) -> None:
-        await _execute(jail, "block_resize", {"device": layout.DISK, "size": size_bytes})
+    async def announce_size(self, jail: Jail, drive: str, size_bytes: int) -> None:
+        await _execute(jail, "block_resize", {"device": Path(drive).name, "size": size_bytes})
 
     async def connect(self, jail: Jail) -> socket.socket:
         with linux.in_namespace(jail.namespace):

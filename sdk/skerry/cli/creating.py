@@ -78,6 +78,9 @@ class _Contents:
     copies: Annotated[
         list[str] | None, Option("--copy", metavar="SRC:DST", help="Copy a file or folder in.")
     ] = None
+    volumes: Annotated[
+        list[str] | None, Option("--volume", "-v", metavar="NAME:PATH[:ro]", help="Mount a volume.")
+    ] = None
     labels: options.Labels = None
     allow: options.Allow = None
     deny: options.Deny = None
@@ -99,7 +102,7 @@ class Creation(Timing, _Contents):
             "idle": self.idle(Idle()),
             "schedule": self.schedule(Schedule()),
         }
-        for name in ("name", "checkpoint", "allow", "deny", "secrets"):
+        for name in ("name", "checkpoint", "allow", "deny", "secrets", "volumes"):
             chosen[name] = getattr(self, name)
         chosen["template"] = templates.template_for(client, self.template, self.image)
         with ExitStack() as on_failure:

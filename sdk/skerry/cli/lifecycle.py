@@ -53,10 +53,15 @@ def rollback(
     sandbox: options.SandboxName,
     checkpoint: Annotated[str, typer.Argument(help="The id or name of one of its checkpoints.")],
     cold: options.Cold = False,
+    rewind: Annotated[
+        bool, typer.Option("--rewind-volumes", help="Take the volumes that it writes back too.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Return a sandbox to a checkpoint. Its other checkpoints, policy and secrets stay."""
-    _show(Client().get(sandbox).rollback(checkpoint, cold_boot=cold), as_json)
+    _show(
+        Client().get(sandbox).rollback(checkpoint, cold_boot=cold, rewind_volumes=rewind), as_json
+    )
 
 
 @app.command()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from skerry import Client, SandboxInfo, SkerryError
+from skerry import Client, Mount, SandboxInfo, SkerryError
 from skerry.cli import options
 from skerry.cli.creating import Creation
 from skerry.cli.output import (
@@ -116,6 +116,9 @@ def _describe(info: SandboxInfo) -> dict[str, object]:
         "state": info.state,
         "failure": info.failure,
         "template": info.template,
+        "version": info.template_version,
+        "user": info.user,
+        "cwd": info.cwd,
         "vcpus": info.vcpus,
         "memory": describe_size(info.memory_mib),
         "disk": describe_size(info.disk_mib),
@@ -124,6 +127,7 @@ def _describe(info: SandboxInfo) -> dict[str, object]:
         "allow": ", ".join(info.allow),
         "deny": ", ".join(info.deny),
         "secrets": ", ".join(info.secrets),
+        "volumes": ", ".join(map(_describe_mount, info.volumes)),
         "from": info.checkpoint,
         "parent": info.parent,
         **{
@@ -141,3 +145,7 @@ def _describe(info: SandboxInfo) -> dict[str, object]:
         "vmm": describe_vmm(info.vmm),
         "created": f"{info.create_time.astimezone():%Y-%m-%d %H:%M:%S}",
     }
+
+
+def _describe_mount(mount: Mount) -> str:
+    return f"{mount.volume}:{mount.path}{':ro' * mount.read_only}{' (a clone)' * mount.is_clone}"

@@ -9,7 +9,7 @@ from skerry.internal.v1.controller_pb2 import CollectGarbageRequest, ReconcileSa
 from skerry.v1.audit_pb2 import AuditRecord
 from skerry_common.calling import call
 from skerry_common.validation import check_request_id
-from skerry_store import audit, lifecycle, operations, receipts, sandboxes, secrets
+from skerry_store import audit, lifecycle, operations, receipts, sandboxes, secrets, volumes
 from skerry_store.database import Database
 from skerry_store.keys import Caller
 from skerry_store.lifecycle import State, Verb
@@ -42,7 +42,7 @@ class Intents:
         """Returns the sandbox's id, and whether this call is the one that recorded it."""
         await self._check_secrets(caller, None, spec.secrets)
         while True:
-            if id := await sandboxes.insert(self._database, caller, spec, heads, request_id):
+            if id := await self._insert(caller, spec, heads, request_id):
                 return id, True
             if earlier := await sandboxes.created_by(self._database, caller, request_id):
                 # What it was created with is not kept through an update or a reboot.
@@ -165,6 +165,17 @@ class Intents:
             raise errors.UnavailableError(
                 f"sandbox {sandbox.id} will be deleted when it can be: {error}", error.reason
             ) from None
+
+    async def _insert(
+        self, caller: Caller, spec: Spec, heads: Heads, request_id: str
+    ) -> str | None:
+        # The usual create is spared a transaction's two round trips.
+        if not spec.volumes:
+            return await sandboxes.insert(self._database, caller, spec, heads, request_id)
+        async with self._database.transaction() as transaction:
+            if id := await sandboxes.insert(transaction, caller, spec, heads, request_id):
+                await volumes.claim(transaction, caller.project_id, id, spec.volumes)
+            return id
 
     async def _check_secrets(self, caller: Caller, id: str | None, names: list[str]) -> None:
         if names and (missing := await secrets.missing(self._database, caller, id, names)):

@@ -16,6 +16,7 @@ from skerry_store.checkpoints import Checkpoint
 from skerry_store.database import Database
 from skerry_store.sandboxes import ID_PREFIX, Heads, Sandbox, Spec
 from skerry_store.timers import Timers
+from skerry_store.volumes import as_clones
 
 Profiles = Mapping[str, Sequence[str]]
 
@@ -82,6 +83,7 @@ async def from_checkpoint(
         template_version=origin.template_version,
         user=spec.user or origin.user,
         cwd=spec.cwd or origin.cwd,
+        volumes=as_clones(origin.volumes),
         vcpus=asked.vcpus or checkpoint.vcpus,
         memory_mib=asked.memory_mib or checkpoint.memory_mib,
         disk_mib=asked.disk_mib or checkpoint.disk_mib,

@@ -16,12 +16,12 @@ from skerry_common.calling import call
 from skerry_common.interceptor import Context
 from skerry_common.tasks import all_settled, in_background
 from skerry_common.validation import check_range, check_request_id
-from skerry_services.api import requests, timing
+from skerry_services.api import mounts, requests, timing
 from skerry_services.api.auth import caller
 from skerry_services.api.intents import Change
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
-from skerry_store import nodes, receipts, sandboxes
+from skerry_store import nodes, receipts, sandboxes, traces
 from skerry_store.database import Database
 from skerry_store.lifecycle import State, Verb
 from skerry_store.operations import Arguments
@@ -53,6 +53,7 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
             spec, heads = await requests.from_checkpoint(self._database, request, spec)
         elif request.cold_boot:
             raise InvalidArgumentError("cold_boot needs a checkpoint to boot from")
+        spec = await mounts.add(self._database, spec, request.sandbox.volumes)
         with telemetry.span("record"):
             id, is_new = await self._intents.record_create(
                 caller(), spec, heads, request.request_id
@@ -129,13 +130,15 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
     async def RollbackSandbox(
         self, request: pb.RollbackSandboxRequest, context: Context
     ) -> pb.Sandbox:
-        id = (await self._find(request.sandbox)).id
-        checkpoint = await requests.find_checkpoint(self._database, request.checkpoint, id)
+        sandbox = await self._find(request.sandbox)
+        checkpoint = await requests.find_checkpoint(self._database, request.checkpoint, sandbox.id)
+        if not request.rewind_volumes:
+            mounts.refuse_to_rewind(sandbox)
         arguments = Arguments(
             name=checkpoint.id, cold_boot=request.cold_boot or checkpoint.disk_only
         )
         return await self._operate(
-            id, Verb.ROLLBACK, request.request_id, arguments, checkpoint.snapshot_id
+            sandbox.id, Verb.ROLLBACK, request.request_id, arguments, checkpoint.snapshot_id
         )
 
     async def ForkSandbox(
@@ -177,7 +180,7 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
             id = (await self._find(id)).id
         if saving := self._saving_traces.get(id):
             await asyncio.wait([saving])
-        if stored := await sandboxes.find_trace(self._database, caller(), id):
+        if stored := await traces.find(self._database, caller(), id):
             return Trace.FromString(stored)
         await self._find(id)
         raise NotFoundError(
@@ -228,7 +231,7 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         assert create is not None
         try:
             await asyncio.wait([create])
-            await sandboxes.save_trace(self._database, id, telemetry.gathered().SerializeToString())
+            await traces.save(self._database, id, telemetry.gathered().SerializeToString())
         finally:
             del self._saving_traces[id]
 
@@ -254,6 +257,7 @@ def to_message(sandbox: sandboxes.Sandbox) -> pb.Sandbox:
         schedule=schedule,
         parent=sandbox.parent or "",
         policy=pb.Policy(allow=chosen.pop("allow"), deny=chosen.pop("deny")),
+        volumes=[pb.VolumeMount(**vars(mount)) for mount in chosen.pop("volumes")],
         id=sandbox.id,
         etag=str(sandbox.egress_version),
         state=pb.Sandbox.State.Value(f"STATE_{sandbox.state.name}"),

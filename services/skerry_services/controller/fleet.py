@@ -15,6 +15,8 @@ from skerry_services.controller.placement import Candidate
 
 T = TypeVar("T")
 
+_PASSING = ("NODE_DISCONNECTED", "SERVICE_DOWN", "DATABASE_DOWN", "INTERRUPTED")
+
 
 class NodeLostError(errors.UnavailableError):
     """The stream ended with a command unanswered. It can be sent again if the node returns."""
@@ -28,6 +30,11 @@ def is_away(error: BaseException) -> bool:
     return getattr(error, "reason", "") == "NODE_DISCONNECTED" and not isinstance(
         error, NodeLostError
     )
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether it says only that something was restarting, and not how the step ended."""
+    return isinstance(error, errors.SkerryError) and error.reason in _PASSING
 
 
 class Session:

@@ -14,11 +14,13 @@ from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, S3Store
 
 from skerry.errors import NotFoundError, PermissionDeniedError, UnavailableError, printable
-from skerry.internal.v1.common_pb2 import Ticket
+from skerry.internal.v1.common_pb2 import StoredSnapshot, Ticket
+from skerry.internal.v1.controller_pb2 import FetchSnapshot
 from skerry_common import files, ids
 from skerry_common.layout import SNAPSHOT_PREFIX
 from skerry_common.settings import Settings
 from skerry_common.tasks import KeyedLock
+from skerry_store.snapshots import Snapshot
 
 _KEY = re.compile(r"[a-z]+-[a-z0-9]+(\.[a-z0-9]+){2,3}")
 
@@ -71,6 +73,12 @@ class Objects:
         finally:
             del self._grants[id]
             self.uploads_ended[organisation_id] += bool(snapshot_id)
+
+    @asynccontextmanager
+    async def fetching(self, snapshot: Snapshot) -> AsyncIterator[FetchSnapshot]:
+        async with self.ticket(snapshot.organisation_id) as ticket:
+            stored = StoredSnapshot(snapshot_id=snapshot.id, sha256=snapshot.sha256)
+            yield FetchSnapshot(ticket=ticket, snapshot=stored)
 
     def uploads(self) -> list[Grant]:
         return [grant for grant in self._grants.values() if grant.snapshot_id]

@@ -22,10 +22,10 @@ from skerry_common import telemetry
 from skerry_common.tasks import KeyedLock, all_settled, in_background
 from skerry_services.controller import resync
 from skerry_services.controller.collector import Collector
-from skerry_services.controller.fleet import Fleet, NodeLostError, Session, is_away
+from skerry_services.controller.fleet import Fleet, NodeLostError, Session, is_away, is_passing
 from skerry_services.controller.objects import Objects
 from skerry_services.controller.starter import Starter
-from skerry_services.controller.steps import Steps, is_passing
+from skerry_services.controller.steps import Steps
 from skerry_store import nodes, operations, sandboxes
 from skerry_store.database import Database
 from skerry_store.lifecycle import HAS_VM, State, Verb
@@ -187,9 +187,10 @@ class Reconciler:
             else:
                 break
         if sandbox.state == State.DELETING:
+            await self._starter.mounts.detach(sandbox)
             await self._remove(sandbox, "")
             await sandboxes.mark_deleted(self._database, id)
-            if sandbox.disk_snapshot:
+            if sandbox.disk_snapshot or sandbox.spec.volumes:
                 self.collector.run_soon()
         elif sandbox.state in HAS_VM:
             await self._starter.update(sandbox)

@@ -1,18 +1,19 @@
 """Gives sandboxes their VMs: chooses the node, and says what to start from."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from google.protobuf.empty_pb2 import Empty
 
 from skerry.errors import SkerryError
 from skerry.internal.v1 import controller_pb2 as pb
-from skerry.internal.v1.common_pb2 import Shape, StoredSnapshot
+from skerry.internal.v1.common_pb2 import Shape
 from skerry.internal.v1.gateway_pb2 import Egress
 from skerry.v1.sandbox_pb2 import Policy
 from skerry_common import headers
 from skerry_services.controller import placement
 from skerry_services.controller.fleet import Fleet, Session
+from skerry_services.controller.mounts import Mounts
 from skerry_services.controller.objects import Objects
 from skerry_store import sandboxes, secrets, snapshots
 from skerry_store.database import Database
@@ -24,6 +25,7 @@ class Starter:
         self._database = database
         self._fleet = fleet
         self._objects = objects
+        self.mounts = Mounts(database, fleet, objects)
 
     async def choose(self, sandbox: Sandbox, spec: Spec, heads: Heads | None) -> Session:
         """With no heads, it starts from the disk that it has. One that is on a node stays there.
@@ -64,11 +66,11 @@ class Starter:
         )
         session.reserve(sandbox.id, spec.memory_mib)
         try:
-            if heads and heads.disk_snapshot:
-                async with self._fetching(heads.disk_snapshot) as fetch:
+            async with AsyncExitStack() as held:
+                start.volumes.extend(await self.mounts.describe(sandbox, held))
+                if heads and heads.disk_snapshot:
+                    fetch = await held.enter_async_context(self._fetching(heads.disk_snapshot))
                     (start.restore if heads.memory_snapshot else start.boot).CopyFrom(fetch)
-                    await session.send(pb.Command(start=start))
-            else:
                 await session.send(pb.Command(start=start))
         except SkerryError:
             session.release(sandbox.id)
@@ -84,9 +86,8 @@ class Starter:
     @asynccontextmanager
     async def _fetching(self, snapshot_id: str) -> AsyncIterator[pb.FetchSnapshot]:
         snapshot = await snapshots.get(self._database, snapshot_id)
-        async with self._objects.ticket(snapshot.organisation_id) as ticket:
-            stored = StoredSnapshot(snapshot_id=snapshot.id, sha256=snapshot.sha256)
-            yield pb.FetchSnapshot(ticket=ticket, snapshot=stored)
+        async with self._objects.fetching(snapshot) as fetch:
+            yield fetch
 
     async def _egress_and_env(self, sandbox: Sandbox, node: str) -> tuple[Egress, dict[str, str]]:
         """Only the secrets' names go this way. The gateway leases their values for itself."""

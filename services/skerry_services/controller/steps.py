@@ -15,7 +15,7 @@ from skerry.internal.v1 import controller_pb2 as pb
 from skerry.internal.v1.common_pb2 import ChangeMarks, IdleCondition, StoredSnapshot
 from skerry_common import ids
 from skerry_common.layout import SNAPSHOT_PREFIX
-from skerry_services.controller.fleet import Fleet, Session
+from skerry_services.controller.fleet import Fleet, Session, is_passing
 from skerry_services.controller.objects import Objects
 from skerry_services.controller.starter import Starter
 from skerry_store import checkpoints, lifecycle, operations, sandboxes, snapshots
@@ -24,15 +24,9 @@ from skerry_store.lifecycle import HAS_VM, State
 from skerry_store.operations import Operation
 from skerry_store.sandboxes import Heads, Sandbox, Spec
 from skerry_store.snapshots import Snapshot
-
-_PASSING = ("NODE_DISCONNECTED", "SERVICE_DOWN", "DATABASE_DOWN", "INTERRUPTED")
+from skerry_store.volumes import as_clones
 
 _log = logging.getLogger(__name__)
-
-
-def is_passing(error: BaseException) -> bool:
-    """Whether it says only that something was restarting, and not how the step ended."""
-    return isinstance(error, errors.SkerryError) and error.reason in _PASSING
 
 
 class Steps:
@@ -174,7 +168,7 @@ class Steps:
 
     async def _fork(self) -> None:
         async def beget(transaction: Database, spec: Spec, heads: Heads) -> None:
-            spec = replace(spec, name=None, checkpoint=None)
+            spec = replace(spec, name=None, checkpoint=None, volumes=as_clones(spec.volumes))
             children = [
                 await sandboxes.insert(transaction, self._sandbox, spec, heads) or ""
                 for _ in range(self._asked.count)

@@ -3,6 +3,7 @@
 from skerry.errors import FailedPreconditionError
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry.internal.v1 import dataplane_pb2, volume_pb2
+from skerry.internal.v1.common_pb2 import StoredSnapshot
 from skerry_common import ids, telemetry
 from skerry_common.layout import SNAPSHOT_PREFIX
 from skerry_common.workers import Workers, call_dataplane, call_volume
@@ -32,6 +33,8 @@ class Commands:
                 return await self._flush(command.flush.sandbox_id)
             case "capture":
                 return await self._capture(command.capture)
+            case "detach":
+                return await self._detach(command.detach)
             case "fetch":
                 await launcher.fetch(self._workers, command.fetch)
             case "prune":
@@ -72,14 +75,30 @@ class Commands:
                     machine_id=id, snapshot_id=snapshot_id, disk_only=command.disk_only
                 )
                 await call_volume(self._volume.CommitSnapshot, commit, timeout_seconds=None)
-        with telemetry.span("store"):
-            store = volume_pb2.StoreSnapshotRequest(
-                snapshot_id=snapshot_id, ticket=command.ticket, parents=command.parents
-            )
-            result.snapshot.CopyFrom(
-                await call_volume(self._volume.StoreSnapshot, store, timeout_seconds=None)
-            )
+        result.snapshot.CopyFrom(await self._store(command))
         return result
+
+    async def _detach(self, command: pb.DetachVolume) -> pb.CommandResult:
+        async def commit(**source: str) -> bool:
+            request = volume_pb2.CommitVolumeRequest(
+                slot=command.slot, snapshot_id=command.snapshot_id, **source
+            )
+            done = await call_volume(self._volume.CommitVolume, request, timeout_seconds=None)
+            return done.was_found
+
+        async with self._sandboxes.turn(command.sandbox_id):
+            was_found = await commit(machine_id=command.sandbox_id)
+        if not was_found and command.HasField("fallback"):
+            await launcher.fetch(self._workers, command.fallback)
+            was_found = await commit(from_snapshot_id=command.fallback.snapshot.snapshot_id)
+        return pb.CommandResult(snapshot=await self._store(command) if was_found else None)
+
+    async def _store(self, command: pb.CaptureSandbox | pb.DetachVolume) -> StoredSnapshot:
+        request = volume_pb2.StoreSnapshotRequest(
+            snapshot_id=command.snapshot_id, ticket=command.ticket, parents=command.parents
+        )
+        with telemetry.span("store"):
+            return await call_volume(self._volume.StoreSnapshot, request, timeout_seconds=None)
 
     async def _prune(self, command: pb.PruneSnapshots) -> pb.CommandResult:
         for id in command.snapshot_ids:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from skerry.internal.v1 import dataplane_pb2, gateway_pb2, template_pb2, volume_pb2
-from skerry.internal.v1.controller_pb2 import FetchSnapshot, StartSandbox
+from skerry.internal.v1.controller_pb2 import AttachVolume, FetchSnapshot, StartSandbox
 from skerry_common import telemetry
 from skerry_common.calling import call
 from skerry_common.tasks import all_settled
@@ -35,6 +35,9 @@ class Launcher:
             machine_id=id, snapshot_id=snapshot_id, disk_mib=command.disk_mib
         )
         await self._workers.provision(disk)
+        await all_settled(
+            *(self._attach(id, each) for each in command.volumes if each.mount.is_new)
+        )
         is_cold = source in ("boot", "reboot")
         start = self._boot(command) if is_cold else self._restore(command, snapshot_id)
         await all_settled(start, self.set_egress(id, command.egress))
@@ -43,6 +46,18 @@ class Launcher:
         with telemetry.span("policy"):
             request = gateway_pb2.SetEgressRequest(sandbox_id=id, egress=egress)
             await call_gateway(self._workers.gateway.SetEgress, request)
+
+    async def _attach(self, id: str, volume: AttachVolume) -> None:
+        with telemetry.span("volume"):
+            if volume.HasField("content"):
+                await fetch(self._workers, volume.content)
+            request = volume_pb2.CloneVolumeRequest(
+                machine_id=id,
+                slot=volume.mount.slot,
+                snapshot_id=volume.content.snapshot.snapshot_id,
+                size_mib=volume.size_mib,
+            )
+            await call_volume(self._workers.volume.CloneVolume, request)
 
     async def _base_snapshot(self, command: StartSandbox) -> str:
         request = template_pb2.GetBaseSnapshotRequest(
@@ -53,7 +68,10 @@ class Launcher:
 
     def _restore(self, command: StartSandbox, snapshot_id: str) -> Awaitable[object]:
         request = dataplane_pb2.RestoreMachineRequest(
-            machine_id=command.sandbox_id, snapshot_id=snapshot_id, env=command.env
+            machine_id=command.sandbox_id,
+            snapshot_id=snapshot_id,
+            env=command.env,
+            mounts=[each.mount for each in command.volumes],
         )
         return call_dataplane(self._workers.dataplane.RestoreMachine, request, timeout_seconds=360)
 
@@ -65,6 +83,7 @@ class Launcher:
             authority=guest.authority,
             shape=command.shape,
             env=command.env,
+            mounts=[each.mount for each in command.volumes],
         )
         await call_dataplane(self._workers.dataplane.BootMachine, request, timeout_seconds=600)
 

@@ -1,5 +1,6 @@
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
 from google.protobuf.empty_pb2 import Empty
@@ -10,6 +11,7 @@ from skerry.internal.v1.common_pb2 import StoredSnapshot
 from skerry_common.interceptor import Context
 from skerry_common.layout import Layout
 from skerry_common.tasks import KeyedLock
+from skerry_services.volume import volumes
 from skerry_services.volume.objects import Objects
 from skerry_services.volume.pool import Pool
 from skerry_services.volume.transfer import Transfer
@@ -42,6 +44,23 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
             source = self._layout.snapshot(request.snapshot_id)
         await self._in_turn(self._pool.clone_disk, request.machine_id, source, request.disk_mib)
         return Empty()
+
+    async def CloneVolume(self, request: pb.CloneVolumeRequest, context: Context) -> Empty:
+        asked = request.machine_id, request.slot, request.snapshot_id, request.size_mib
+        await self._in_turn(partial(volumes.clone, self._pool), *asked)
+        return Empty()
+
+    async def CommitVolume(
+        self, request: pb.CommitVolumeRequest, context: Context
+    ) -> pb.CommitVolumeResponse:
+        source = (
+            self._layout.live(request.machine_id)
+            if request.machine_id
+            else self._layout.snapshot(request.from_snapshot_id)
+        )
+        commit = partial(volumes.commit, self._pool)
+        was_found = await self._in_turn(commit, request.snapshot_id, source, request.slot)
+        return pb.CommitVolumeResponse(was_found=was_found)
 
     async def DeleteDisk(self, request: pb.DeleteDiskRequest, context: Context) -> Empty:
         await self._in_turn(self._pool.delete_disk, request.machine_id)

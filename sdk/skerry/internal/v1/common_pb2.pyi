@@ -224,3 +224,39 @@ class IdleCondition(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___IdleCondition: _TypeAlias = IdleCondition  # noqa: Y015
+
+@_typing.final
+class Mount(_message.Message):
+    """A volume, as its guest is told of it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    READ_ONLY_FIELD_NUMBER: _builtins.int
+    IS_NEW_FIELD_NUMBER: _builtins.int
+    IS_BLANK_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    """Which of the machine's drives for volumes it is in."""
+    path: _builtins.str
+    read_only: _builtins.bool
+    is_new: _builtins.bool
+    """The machine's source does not have it, so no memory knows of it either."""
+    is_blank: _builtins.bool
+    """Nothing has ever been written to it."""
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        path: _builtins.str = ...,
+        read_only: _builtins.bool = ...,
+        is_new: _builtins.bool = ...,
+        is_blank: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_blank", b"is_blank", "is_new", b"is_new", "path", b"path", "read_only", b"read_only", "slot", b"slot"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Mount: _TypeAlias = Mount  # noqa: Y015

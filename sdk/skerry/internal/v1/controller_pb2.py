@@ -29,7 +29,7 @@ from skerry.v1 import node_pb2 as skerry_dot_v1_dot_node__pb2
 from skerry.v1 import trace_pb2 as skerry_dot_v1_dot_trace__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#skerry/internal/v1/controller.proto\x12\x12skerry.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fskerry/internal/v1/common.proto\x1a skerry/internal/v1/gateway.proto\x1a\x14skerry/v1/node.proto\x1a\x15skerry/v1/trace.proto\"-\n\x17ReconcileSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x17\n\x15\x43ollectGarbageRequest\"\x0e\n\x0cLeaveRequest\"\xae\x01\n\x0bJoinRequest\x12*\n\x05hello\x18\x01 \x01(\x0b\x32\x19.skerry.internal.v1.HelloH\x00\x12\x33\n\x06result\x18\x02 \x01(\x0b\x32!.skerry.internal.v1.CommandResultH\x00\x12\x33\n\x06report\x18\x03 \x01(\x0b\x32!.skerry.internal.v1.SandboxReportH\x00\x42\t\n\x07message\"t\n\x0cJoinResponse\x12)\n\x07welcome\x18\x01 \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12.\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x1b.skerry.internal.v1.CommandH\x00\x42\t\n\x07message\"\xbd\x01\n\x05Hello\x12\x1d\n\x04node\x18\x01 \x01(\x0b\x32\x0f.skerry.v1.Node\x12\x19\n\x11\x64\x61taplane_address\x18\x02 \x01(\t\x12/\n\ttemplates\x18\x03 \x03(\x0b\x32\x1c.skerry.internal.v1.Template\x12\x34\n\tsandboxes\x18\x04 \x03(\x0b\x32!.skerry.internal.v1.SandboxReport\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\"\\\n\rSandboxReport\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x12\n\nmemory_mib\x18\x03 \x01(\x05\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\"\xfb\x04\n\x07\x43ommand\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x44\n\rtrace_context\x18\x02 \x03(\x0b\x32-.skerry.internal.v1.Command.TraceContextEntry\x12\x31\n\x05start\x18\x03 \x01(\x0b\x32 .skerry.internal.v1.StartSandboxH\x00\x12\x33\n\x06remove\x18\x04 \x01(\x0b\x32!.skerry.internal.v1.RemoveSandboxH\x00\x12\x33\n\x06update\x18\x05 \x01(\x0b\x32!.skerry.internal.v1.UpdateSandboxH\x00\x12\x31\n\x05pause\x18\x06 \x01(\x0b\x32 .skerry.internal.v1.PauseSandboxH\x00\x12\x35\n\x07unpause\x18\x07 \x01(\x0b\x32\".skerry.internal.v1.UnpauseSandboxH\x00\x12\x31\n\x05\x66lush\x18\x08 \x01(\x0b\x32 .skerry.internal.v1.FlushSandboxH\x00\x12\x35\n\x07\x63\x61pture\x18\t \x01(\x0b\x32\".skerry.internal.v1.CaptureSandboxH\x00\x12\x32\n\x05\x66\x65tch\x18\n \x01(\x0b\x32!.skerry.internal.v1.FetchSnapshotH\x00\x12\x33\n\x05prune\x18\x0b \x01(\x0b\x32\".skerry.internal.v1.PruneSnapshotsH\x00\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07\x63ommand\"\xb1\x03\n\x0cStartSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x10\n\x08template\x18\x03 \x01(\t\x12(\n\x05shape\x18\x04 \x01(\x0b\x32\x19.skerry.internal.v1.Shape\x12\x10\n\x08\x64isk_mib\x18\x05 \x01(\x05\x12\x36\n\x03\x65nv\x18\x06 \x03(\x0b\x32).skerry.internal.v1.StartSandbox.EnvEntry\x12*\n\x06\x65gress\x18\x07 \x01(\x0b\x32\x1a.skerry.internal.v1.Egress\x12\x34\n\x07restore\x18\x08 \x01(\x0b\x32!.skerry.internal.v1.FetchSnapshotH\x00\x12\x31\n\x04\x62oot\x18\t \x01(\x0b\x32!.skerry.internal.v1.FetchSnapshotH\x00\x12(\n\x06reboot\x18\n \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06source\"q\n\rFetchSnapshot\x12*\n\x06ticket\x18\x01 \x01(\x0b\x32\x1a.skerry.internal.v1.Ticket\x12\x34\n\x08snapshot\x18\x02 \x01(\x0b\x32\".skerry.internal.v1.StoredSnapshot\"V\n\x0cPauseSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x32\n\x07only_if\x18\x02 \x01(\x0b\x32!.skerry.internal.v1.IdleCondition\"$\n\x0eUnpauseSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\"\n\x0c\x46lushSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x89\x01\n\x0e\x43\x61ptureSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x11\n\tdisk_only\x18\x03 \x01(\x08\x12*\n\x06ticket\x18\x04 \x01(\x0b\x32\x1a.skerry.internal.v1.Ticket\x12\x0f\n\x07parents\x18\x05 \x03(\t\"&\n\x0ePruneSnapshots\x12\x14\n\x0csnapshot_ids\x18\x01 \x03(\t\"\xb4\x01\n\rUpdateSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x37\n\x03\x65nv\x18\x02 \x03(\x0b\x32*.skerry.internal.v1.UpdateSandbox.EnvEntry\x12*\n\x06\x65gress\x18\x03 \x01(\x0b\x32\x1a.skerry.internal.v1.Egress\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"2\n\rRemoveSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\"\xb4\x02\n\rCommandResult\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12,\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x1b.skerry.internal.v1.Failure\x12\x1f\n\x05trace\x18\x03 \x01(\x0b\x32\x10.skerry.v1.Trace\x12.\n\x08\x61\x63tivity\x18\x04 \x01(\x0b\x32\x1c.skerry.internal.v1.Activity\x12.\n\x05marks\x18\x05 \x01(\x0b\x32\x1f.skerry.internal.v1.ChangeMarks\x12\x34\n\x08snapshot\x18\x06 \x01(\x0b\x32\".skerry.internal.v1.StoredSnapshot\x12\x16\n\x0e\x66reeze_seconds\x18\x07 \x01(\x01\x12\x14\n\x0csnapshot_ids\x18\x08 \x03(\t2\xc1\x01\n\x11\x43ontrollerService\x12W\n\x10ReconcileSandbox\x12+.skerry.internal.v1.ReconcileSandboxRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0e\x43ollectGarbage\x12).skerry.internal.v1.CollectGarbageRequest\x1a\x16.google.protobuf.Empty2\xa5\x01\n\x11NodeStreamService\x12M\n\x04Join\x12\x1f.skerry.internal.v1.JoinRequest\x1a .skerry.internal.v1.JoinResponse(\x01\x30\x01\x12\x41\n\x05Leave\x12 .skerry.internal.v1.LeaveRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#skerry/internal/v1/controller.proto\x12\x12skerry.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fskerry/internal/v1/common.proto\x1a skerry/internal/v1/gateway.proto\x1a\x14skerry/v1/node.proto\x1a\x15skerry/v1/trace.proto\"-\n\x17ReconcileSandboxRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x17\n\x15\x43ollectGarbageRequest\"\x0e\n\x0cLeaveRequest\"\xae\x01\n\x0bJoinRequest\x12*\n\x05hello\x18\x01 \x01(\x0b\x32\x19.skerry.internal.v1.HelloH\x00\x12\x33\n\x06result\x18\x02 \x01(\x0b\x32!.skerry.internal.v1.CommandResultH\x00\x12\x33\n\x06report\x18\x03 \x01(\x0b\x32!.skerry.internal.v1.SandboxReportH\x00\x42\t\n\x07message\"t\n\x0cJoinResponse\x12)\n\x07welcome\x18\x01 \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12.\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x1b.skerry.internal.v1.CommandH\x00\x42\t\n\x07message\"\xbd\x01\n\x05Hello\x12\x1d\n\x04node\x18\x01 \x01(\x0b\x32\x0f.skerry.v1.Node\x12\x19\n\x11\x64\x61taplane_address\x18\x02 \x01(\t\x12/\n\ttemplates\x18\x03 \x03(\x0b\x32\x1c.skerry.internal.v1.Template\x12\x34\n\tsandboxes\x18\x04 \x03(\x0b\x32!.skerry.internal.v1.SandboxReport\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\"\\\n\rSandboxReport\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x12\n\nmemory_mib\x18\x03 \x01(\x05\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\"\xaf\x05\n\x07\x43ommand\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\x44\n\rtrace_context\x18\x02 \x03(\x0b\x32-.skerry.internal.v1.Command.TraceContextEntry\x12\x31\n\x05start\x18\x03 \x01(\x0b\x32 .skerry.internal.v1.StartSandboxH\x00\x12\x33\n\x06remove\x18\x04 \x01(\x0b\x32!.skerry.internal.v1.RemoveSandboxH\x00\x12\x33\n\x06update\x18\x05 \x01(\x0b\x32!.skerry.internal.v1.UpdateSandboxH\x00\x12\x31\n\x05pause\x18\x06 \x01(\x0b\x32 .skerry.internal.v1.PauseSandboxH\x00\x12\x35\n\x07unpause\x18\x07 \x01(\x0b\x32\".skerry.internal.v1.UnpauseSandboxH\x00\x12\x31\n\x05\x66lush\x18\x08 \x01(\x0b\x32 .skerry.internal.v1.FlushSandboxH\x00\x12\x35\n\x07\x63\x61pture\x18\t \x01(\x0b\x32\".skerry.internal.v1.CaptureSandboxH\x00\x12\x32\n\x05\x66\x65tch\x18\n \x01(\x0b\x32!.skerry.internal.v1.FetchSnapshotH\x00\x12\x33\n\x05prune\x18\x0b \x01(\x0b\x32\".skerry.internal.v1.PruneSnapshotsH\x00\x12\x32\n\x06\x64\x65tach\x18\x0c \x01(\x0b\x32 .skerry.internal.v1.DetachVolumeH\x00\x1a\x33\n\x11TraceContextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07\x63ommand\"\xe4\x03\n\x0cStartSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x10\n\x08template\x18\x03 \x01(\t\x12(\n\x05shape\x18\x04 \x01(\x0b\x32\x19.skerry.internal.v1.Shape\x12\x10\n\x08\x64isk_mib\x18\x05 \x01(\x05\x12\x36\n\x03\x65nv\x18\x06 \x03(\x0b\x32).skerry.internal.v1.StartSandbox.EnvEntry\x12*\n\x06\x65gress\x18\x07 \x01(\x0b\x32\x1a.skerry.internal.v1.Egress\x12\x34\n\x07restore\x18\x08 \x01(\x0b\x32!.skerry.internal.v1.FetchSnapshotH\x00\x12\x31\n\x04\x62oot\x18\t \x01(\x0b\x32!.skerry.internal.v1.FetchSnapshotH\x00\x12(\n\x06reboot\x18\n \x01(\x0b\x32\x16.google.protobuf.EmptyH\x00\x12\x31\n\x07volumes\x18\x0b \x03(\x0b\x32 .skerry.internal.v1.AttachVolume\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06source\"~\n\x0c\x41ttachVolume\x12(\n\x05mount\x18\x01 \x01(\x0b\x32\x19.skerry.internal.v1.Mount\x12\x10\n\x08size_mib\x18\x02 \x01(\x05\x12\x32\n\x07\x63ontent\x18\x03 \x01(\x0b\x32!.skerry.internal.v1.FetchSnapshot\"\xb7\x01\n\x0c\x44\x65tachVolume\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\x05\x12\x13\n\x0bsnapshot_id\x18\x03 \x01(\t\x12*\n\x06ticket\x18\x04 \x01(\x0b\x32\x1a.skerry.internal.v1.Ticket\x12\x0f\n\x07parents\x18\x05 \x03(\t\x12\x33\n\x08\x66\x61llback\x18\x06 \x01(\x0b\x32!.skerry.internal.v1.FetchSnapshot\"q\n\rFetchSnapshot\x12*\n\x06ticket\x18\x01 \x01(\x0b\x32\x1a.skerry.internal.v1.Ticket\x12\x34\n\x08snapshot\x18\x02 \x01(\x0b\x32\".skerry.internal.v1.StoredSnapshot\"V\n\x0cPauseSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x32\n\x07only_if\x18\x02 \x01(\x0b\x32!.skerry.internal.v1.IdleCondition\"$\n\x0eUnpauseSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\"\n\x0c\x46lushSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\"\x89\x01\n\x0e\x43\x61ptureSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x11\n\tdisk_only\x18\x03 \x01(\x08\x12*\n\x06ticket\x18\x04 \x01(\x0b\x32\x1a.skerry.internal.v1.Ticket\x12\x0f\n\x07parents\x18\x05 \x03(\t\"&\n\x0ePruneSnapshots\x12\x14\n\x0csnapshot_ids\x18\x01 \x03(\t\"\xb4\x01\n\rUpdateSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x37\n\x03\x65nv\x18\x02 \x03(\x0b\x32*.skerry.internal.v1.UpdateSandbox.EnvEntry\x12*\n\x06\x65gress\x18\x03 \x01(\x0b\x32\x1a.skerry.internal.v1.Egress\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"2\n\rRemoveSandbox\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\"\xb4\x02\n\rCommandResult\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12,\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x1b.skerry.internal.v1.Failure\x12\x1f\n\x05trace\x18\x03 \x01(\x0b\x32\x10.skerry.v1.Trace\x12.\n\x08\x61\x63tivity\x18\x04 \x01(\x0b\x32\x1c.skerry.internal.v1.Activity\x12.\n\x05marks\x18\x05 \x01(\x0b\x32\x1f.skerry.internal.v1.ChangeMarks\x12\x34\n\x08snapshot\x18\x06 \x01(\x0b\x32\".skerry.internal.v1.StoredSnapshot\x12\x16\n\x0e\x66reeze_seconds\x18\x07 \x01(\x01\x12\x14\n\x0csnapshot_ids\x18\x08 \x03(\t2\xc1\x01\n\x11\x43ontrollerService\x12W\n\x10ReconcileSandbox\x12+.skerry.internal.v1.ReconcileSandboxRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0e\x43ollectGarbage\x12).skerry.internal.v1.CollectGarbageRequest\x1a\x16.google.protobuf.Empty2\xa5\x01\n\x11NodeStreamService\x12M\n\x04Join\x12\x1f.skerry.internal.v1.JoinRequest\x1a .skerry.internal.v1.JoinResponse(\x01\x30\x01\x12\x41\n\x05Leave\x12 .skerry.internal.v1.LeaveRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -57,35 +57,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SANDBOXREPORT']._serialized_start=775
   _globals['_SANDBOXREPORT']._serialized_end=867
   _globals['_COMMAND']._serialized_start=870
-  _globals['_COMMAND']._serialized_end=1505
-  _globals['_COMMAND_TRACECONTEXTENTRY']._serialized_start=1443
-  _globals['_COMMAND_TRACECONTEXTENTRY']._serialized_end=1494
-  _globals['_STARTSANDBOX']._serialized_start=1508
-  _globals['_STARTSANDBOX']._serialized_end=1941
-  _globals['_STARTSANDBOX_ENVENTRY']._serialized_start=1889
-  _globals['_STARTSANDBOX_ENVENTRY']._serialized_end=1931
-  _globals['_FETCHSNAPSHOT']._serialized_start=1943
-  _globals['_FETCHSNAPSHOT']._serialized_end=2056
-  _globals['_PAUSESANDBOX']._serialized_start=2058
-  _globals['_PAUSESANDBOX']._serialized_end=2144
-  _globals['_UNPAUSESANDBOX']._serialized_start=2146
-  _globals['_UNPAUSESANDBOX']._serialized_end=2182
-  _globals['_FLUSHSANDBOX']._serialized_start=2184
-  _globals['_FLUSHSANDBOX']._serialized_end=2218
-  _globals['_CAPTURESANDBOX']._serialized_start=2221
-  _globals['_CAPTURESANDBOX']._serialized_end=2358
-  _globals['_PRUNESNAPSHOTS']._serialized_start=2360
-  _globals['_PRUNESNAPSHOTS']._serialized_end=2398
-  _globals['_UPDATESANDBOX']._serialized_start=2401
-  _globals['_UPDATESANDBOX']._serialized_end=2581
-  _globals['_UPDATESANDBOX_ENVENTRY']._serialized_start=1889
-  _globals['_UPDATESANDBOX_ENVENTRY']._serialized_end=1931
-  _globals['_REMOVESANDBOX']._serialized_start=2583
-  _globals['_REMOVESANDBOX']._serialized_end=2633
-  _globals['_COMMANDRESULT']._serialized_start=2636
-  _globals['_COMMANDRESULT']._serialized_end=2944
-  _globals['_CONTROLLERSERVICE']._serialized_start=2947
-  _globals['_CONTROLLERSERVICE']._serialized_end=3140
-  _globals['_NODESTREAMSERVICE']._serialized_start=3143
-  _globals['_NODESTREAMSERVICE']._serialized_end=3308
+  _globals['_COMMAND']._serialized_end=1557
+  _globals['_COMMAND_TRACECONTEXTENTRY']._serialized_start=1495
+  _globals['_COMMAND_TRACECONTEXTENTRY']._serialized_end=1546
+  _globals['_STARTSANDBOX']._serialized_start=1560
+  _globals['_STARTSANDBOX']._serialized_end=2044
+  _globals['_STARTSANDBOX_ENVENTRY']._serialized_start=1992
+  _globals['_STARTSANDBOX_ENVENTRY']._serialized_end=2034
+  _globals['_ATTACHVOLUME']._serialized_start=2046
+  _globals['_ATTACHVOLUME']._serialized_end=2172
+  _globals['_DETACHVOLUME']._serialized_start=2175
+  _globals['_DETACHVOLUME']._serialized_end=2358
+  _globals['_FETCHSNAPSHOT']._serialized_start=2360
+  _globals['_FETCHSNAPSHOT']._serialized_end=2473
+  _globals['_PAUSESANDBOX']._serialized_start=2475
+  _globals['_PAUSESANDBOX']._serialized_end=2561
+  _globals['_UNPAUSESANDBOX']._serialized_start=2563
+  _globals['_UNPAUSESANDBOX']._serialized_end=2599
+  _globals['_FLUSHSANDBOX']._serialized_start=2601
+  _globals['_FLUSHSANDBOX']._serialized_end=2635
+  _globals['_CAPTURESANDBOX']._serialized_start=2638
+  _globals['_CAPTURESANDBOX']._serialized_end=2775
+  _globals['_PRUNESNAPSHOTS']._serialized_start=2777
+  _globals['_PRUNESNAPSHOTS']._serialized_end=2815
+  _globals['_UPDATESANDBOX']._serialized_start=2818
+  _globals['_UPDATESANDBOX']._serialized_end=2998
+  _globals['_UPDATESANDBOX_ENVENTRY']._serialized_start=1992
+  _globals['_UPDATESANDBOX_ENVENTRY']._serialized_end=2034
+  _globals['_REMOVESANDBOX']._serialized_start=3000
+  _globals['_REMOVESANDBOX']._serialized_end=3050
+  _globals['_COMMANDRESULT']._serialized_start=3053
+  _globals['_COMMANDRESULT']._serialized_end=3361
+  _globals['_CONTROLLERSERVICE']._serialized_start=3364
+  _globals['_CONTROLLERSERVICE']._serialized_end=3557
+  _globals['_NODESTREAMSERVICE']._serialized_start=3560
+  _globals['_NODESTREAMSERVICE']._serialized_end=3725
 # @@protoc_insertion_point(module_scope)

@@ -236,6 +236,7 @@ class Command(_message.Message):
     CAPTURE_FIELD_NUMBER: _builtins.int
     FETCH_FIELD_NUMBER: _builtins.int
     PRUNE_FIELD_NUMBER: _builtins.int
+    DETACH_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     @_builtins.property
     def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -259,6 +260,8 @@ class Command(_message.Message):
     def fetch(self) -> Global___FetchSnapshot: ...
     @_builtins.property
     def prune(self) -> Global___PruneSnapshots: ...
+    @_builtins.property
+    def detach(self) -> Global___DetachVolume: ...
     def __init__(
         self,
         *,
@@ -273,12 +276,13 @@ class Command(_message.Message):
         capture: Global___CaptureSandbox | None = ...,
         fetch: Global___FetchSnapshot | None = ...,
         prune: Global___PruneSnapshots | None = ...,
+        detach: Global___DetachVolume | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "fetch", b"fetch", "flush", b"flush", "pause", b"pause", "prune", b"prune", "remove", b"remove", "start", b"start", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "detach", b"detach", "fetch", b"fetch", "flush", b"flush", "pause", b"pause", "prune", b"prune", "remove", b"remove", "start", b"start", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "fetch", b"fetch", "flush", b"flush", "pause", b"pause", "prune", b"prune", "remove", b"remove", "sequence", b"sequence", "start", b"start", "trace_context", b"trace_context", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "detach", b"detach", "fetch", b"fetch", "flush", b"flush", "pause", b"pause", "prune", b"prune", "remove", b"remove", "sequence", b"sequence", "start", b"start", "trace_context", b"trace_context", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "remove", "update", "pause", "unpause", "flush", "capture", "fetch", "prune"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "remove", "update", "pause", "unpause", "flush", "capture", "fetch", "prune", "detach"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -318,6 +322,7 @@ class StartSandbox(_message.Message):
     RESTORE_FIELD_NUMBER: _builtins.int
     BOOT_FIELD_NUMBER: _builtins.int
     REBOOT_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     generation: _builtins.int
     """Counts the sandbox's placements. A copy with an earlier one is stale."""
@@ -337,6 +342,8 @@ class StartSandbox(_message.Message):
     def reboot(self) -> _empty_pb2.Empty:
         """It boots from the disk that it has on the node."""
 
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedCompositeFieldContainer[Global___AttachVolume]: ...
     def __init__(
         self,
         *,
@@ -350,16 +357,87 @@ class StartSandbox(_message.Message):
         restore: Global___FetchSnapshot | None = ...,
         boot: Global___FetchSnapshot | None = ...,
         reboot: _empty_pb2.Empty | None = ...,
+        volumes: _abc.Iterable[Global___AttachVolume] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "egress", b"egress", "reboot", b"reboot", "restore", b"restore", "shape", b"shape", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "disk_mib", b"disk_mib", "egress", b"egress", "env", b"env", "generation", b"generation", "reboot", b"reboot", "restore", b"restore", "sandbox_id", b"sandbox_id", "shape", b"shape", "source", b"source", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "disk_mib", b"disk_mib", "egress", b"egress", "env", b"env", "generation", b"generation", "reboot", b"reboot", "restore", b"restore", "sandbox_id", b"sandbox_id", "shape", b"shape", "source", b"source", "template", b"template", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["restore", "boot", "reboot"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
 Global___StartSandbox: _TypeAlias = StartSandbox  # noqa: Y015
+
+@_typing.final
+class AttachVolume(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MOUNT_FIELD_NUMBER: _builtins.int
+    SIZE_MIB_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    size_mib: _builtins.int
+    @_builtins.property
+    def mount(self) -> _common_pb2.Mount: ...
+    @_builtins.property
+    def content(self) -> Global___FetchSnapshot:
+        """For one that is new and not blank."""
+
+    def __init__(
+        self,
+        *,
+        mount: _common_pb2.Mount | None = ...,
+        size_mib: _builtins.int = ...,
+        content: Global___FetchSnapshot | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "mount", b"mount"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "mount", b"mount", "size_mib", b"size_mib"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AttachVolume: _TypeAlias = AttachVolume  # noqa: Y015
+
+@_typing.final
+class DetachVolume(_message.Message):
+    """Stores a stopped sandbox's volume as a snapshot. The answer has none if the sandbox never had it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_ID_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    PARENTS_FIELD_NUMBER: _builtins.int
+    FALLBACK_FIELD_NUMBER: _builtins.int
+    sandbox_id: _builtins.str
+    slot: _builtins.int
+    snapshot_id: _builtins.str
+    @_builtins.property
+    def ticket(self) -> _common_pb2.Ticket: ...
+    @_builtins.property
+    def parents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def fallback(self) -> Global___FetchSnapshot:
+        """The sandbox's latest snapshot, for a node that does not have its disk."""
+
+    def __init__(
+        self,
+        *,
+        sandbox_id: _builtins.str = ...,
+        slot: _builtins.int = ...,
+        snapshot_id: _builtins.str = ...,
+        ticket: _common_pb2.Ticket | None = ...,
+        parents: _abc.Iterable[_builtins.str] | None = ...,
+        fallback: Global___FetchSnapshot | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fallback", b"fallback", "ticket", b"ticket"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fallback", b"fallback", "parents", b"parents", "sandbox_id", b"sandbox_id", "slot", b"slot", "snapshot_id", b"snapshot_id", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DetachVolume: _TypeAlias = DetachVolume  # noqa: Y015
 
 @_typing.final
 class FetchSnapshot(_message.Message):

@@ -26,7 +26,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from skerry.internal.v1 import common_pb2 as skerry_dot_internal_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fskerry/internal/v1/volume.proto\x12\x12skerry.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fskerry/internal/v1/common.proto\"#\n\x12ImportImageRequest\x12\r\n\x05image\x18\x01 \x01(\t\"\'\n\x13ImportImageResponse\x12\x10\n\x08\x64isk_mib\x18\x01 \x01(\x05\"j\n\x10\x43loneDiskRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x0f\n\x05image\x18\x02 \x01(\tH\x00\x12\x15\n\x0bsnapshot_id\x18\x03 \x01(\tH\x00\x12\x10\n\x08\x64isk_mib\x18\x04 \x01(\x05\x42\x08\n\x06source\"\'\n\x11\x44\x65leteDiskRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\"S\n\x15\x43ommitSnapshotRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x11\n\tdisk_only\x18\x03 \x01(\x08\"h\n\x14StoreSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12*\n\x06ticket\x18\x02 \x01(\x0b\x32\x1a.skerry.internal.v1.Ticket\x12\x0f\n\x07parents\x18\x03 \x03(\t\"x\n\x14\x46\x65tchSnapshotRequest\x12\x34\n\x08snapshot\x18\x01 \x01(\x0b\x32\".skerry.internal.v1.StoredSnapshot\x12*\n\x06ticket\x18\x02 \x01(\x0b\x32\x1a.skerry.internal.v1.Ticket\"\x16\n\x14ListSnapshotsRequest\"-\n\x15ListSnapshotsResponse\x12\x14\n\x0csnapshot_ids\x18\x01 \x03(\t\",\n\x15\x44\x65leteSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"\x10\n\x0eGetPoolRequest\"\x18\n\x04Pool\x12\x10\n\x08size_mib\x18\x01 \x01(\x05\x32\x92\x06\n\rVolumeService\x12^\n\x0bImportImage\x12&.skerry.internal.v1.ImportImageRequest\x1a\'.skerry.internal.v1.ImportImageResponse\x12I\n\tCloneDisk\x12$.skerry.internal.v1.CloneDiskRequest\x1a\x16.google.protobuf.Empty\x12K\n\nDeleteDisk\x12%.skerry.internal.v1.DeleteDiskRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0e\x43ommitSnapshot\x12).skerry.internal.v1.CommitSnapshotRequest\x1a\x16.google.protobuf.Empty\x12]\n\rStoreSnapshot\x12(.skerry.internal.v1.StoreSnapshotRequest\x1a\".skerry.internal.v1.StoredSnapshot\x12Q\n\rFetchSnapshot\x12(.skerry.internal.v1.FetchSnapshotRequest\x1a\x16.google.protobuf.Empty\x12\x64\n\rListSnapshots\x12(.skerry.internal.v1.ListSnapshotsRequest\x1a).skerry.internal.v1.ListSnapshotsResponse\x12S\n\x0e\x44\x65leteSnapshot\x12).skerry.internal.v1.DeleteSnapshotRequest\x1a\x16.google.protobuf.Empty\x12G\n\x07GetPool\x12\".skerry.internal.v1.GetPoolRequest\x1a\x18.skerry.internal.v1.Poolb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fskerry/internal/v1/volume.proto\x12\x12skerry.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fskerry/internal/v1/common.proto\"#\n\x12ImportImageRequest\x12\r\n\x05image\x18\x01 \x01(\t\"\'\n\x13ImportImageResponse\x12\x10\n\x08\x64isk_mib\x18\x01 \x01(\x05\"j\n\x10\x43loneDiskRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x0f\n\x05image\x18\x02 \x01(\tH\x00\x12\x15\n\x0bsnapshot_id\x18\x03 \x01(\tH\x00\x12\x10\n\x08\x64isk_mib\x18\x04 \x01(\x05\x42\x08\n\x06source\"]\n\x12\x43loneVolumeRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\x05\x12\x13\n\x0bsnapshot_id\x18\x03 \x01(\t\x12\x10\n\x08size_mib\x18\x04 \x01(\x05\"t\n\x13\x43ommitVolumeRequest\x12\x14\n\nmachine_id\x18\x01 \x01(\tH\x00\x12\x1a\n\x10\x66rom_snapshot_id\x18\x02 \x01(\tH\x00\x12\x0c\n\x04slot\x18\x03 \x01(\x05\x12\x13\n\x0bsnapshot_id\x18\x04 \x01(\tB\x08\n\x06source\")\n\x14\x43ommitVolumeResponse\x12\x11\n\twas_found\x18\x01 \x01(\x08\"\'\n\x11\x44\x65leteDiskRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\"S\n\x15\x43ommitSnapshotRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12\x11\n\tdisk_only\x18\x03 \x01(\x08\"h\n\x14StoreSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\x12*\n\x06ticket\x18\x02 \x01(\x0b\x32\x1a.skerry.internal.v1.Ticket\x12\x0f\n\x07parents\x18\x03 \x03(\t\"x\n\x14\x46\x65tchSnapshotRequest\x12\x34\n\x08snapshot\x18\x01 \x01(\x0b\x32\".skerry.internal.v1.StoredSnapshot\x12*\n\x06ticket\x18\x02 \x01(\x0b\x32\x1a.skerry.internal.v1.Ticket\"\x16\n\x14ListSnapshotsRequest\"-\n\x15ListSnapshotsResponse\x12\x14\n\x0csnapshot_ids\x18\x01 \x03(\t\",\n\x15\x44\x65leteSnapshotRequest\x12\x13\n\x0bsnapshot_id\x18\x01 \x01(\t\"\x10\n\x0eGetPoolRequest\"\x18\n\x04Pool\x12\x10\n\x08size_mib\x18\x01 \x01(\x05\x32\xc4\x07\n\rVolumeService\x12^\n\x0bImportImage\x12&.skerry.internal.v1.ImportImageRequest\x1a\'.skerry.internal.v1.ImportImageResponse\x12I\n\tCloneDisk\x12$.skerry.internal.v1.CloneDiskRequest\x1a\x16.google.protobuf.Empty\x12M\n\x0b\x43loneVolume\x12&.skerry.internal.v1.CloneVolumeRequest\x1a\x16.google.protobuf.Empty\x12\x61\n\x0c\x43ommitVolume\x12\'.skerry.internal.v1.CommitVolumeRequest\x1a(.skerry.internal.v1.CommitVolumeResponse\x12K\n\nDeleteDisk\x12%.skerry.internal.v1.DeleteDiskRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0e\x43ommitSnapshot\x12).skerry.internal.v1.CommitSnapshotRequest\x1a\x16.google.protobuf.Empty\x12]\n\rStoreSnapshot\x12(.skerry.internal.v1.StoreSnapshotRequest\x1a\".skerry.internal.v1.StoredSnapshot\x12Q\n\rFetchSnapshot\x12(.skerry.internal.v1.FetchSnapshotRequest\x1a\x16.google.protobuf.Empty\x12\x64\n\rListSnapshots\x12(.skerry.internal.v1.ListSnapshotsRequest\x1a).skerry.internal.v1.ListSnapshotsResponse\x12S\n\x0e\x44\x65leteSnapshot\x12).skerry.internal.v1.DeleteSnapshotRequest\x1a\x16.google.protobuf.Empty\x12G\n\x07GetPool\x12\".skerry.internal.v1.GetPoolRequest\x1a\x18.skerry.internal.v1.Poolb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,24 +39,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_IMPORTIMAGERESPONSE']._serialized_end=193
   _globals['_CLONEDISKREQUEST']._serialized_start=195
   _globals['_CLONEDISKREQUEST']._serialized_end=301
-  _globals['_DELETEDISKREQUEST']._serialized_start=303
-  _globals['_DELETEDISKREQUEST']._serialized_end=342
-  _globals['_COMMITSNAPSHOTREQUEST']._serialized_start=344
-  _globals['_COMMITSNAPSHOTREQUEST']._serialized_end=427
-  _globals['_STORESNAPSHOTREQUEST']._serialized_start=429
-  _globals['_STORESNAPSHOTREQUEST']._serialized_end=533
-  _globals['_FETCHSNAPSHOTREQUEST']._serialized_start=535
-  _globals['_FETCHSNAPSHOTREQUEST']._serialized_end=655
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=657
-  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=679
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=681
-  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=726
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=728
-  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=772
-  _globals['_GETPOOLREQUEST']._serialized_start=774
-  _globals['_GETPOOLREQUEST']._serialized_end=790
-  _globals['_POOL']._serialized_start=792
-  _globals['_POOL']._serialized_end=816
-  _globals['_VOLUMESERVICE']._serialized_start=819
-  _globals['_VOLUMESERVICE']._serialized_end=1605
+  _globals['_CLONEVOLUMEREQUEST']._serialized_start=303
+  _globals['_CLONEVOLUMEREQUEST']._serialized_end=396
+  _globals['_COMMITVOLUMEREQUEST']._serialized_start=398
+  _globals['_COMMITVOLUMEREQUEST']._serialized_end=514
+  _globals['_COMMITVOLUMERESPONSE']._serialized_start=516
+  _globals['_COMMITVOLUMERESPONSE']._serialized_end=557
+  _globals['_DELETEDISKREQUEST']._serialized_start=559
+  _globals['_DELETEDISKREQUEST']._serialized_end=598
+  _globals['_COMMITSNAPSHOTREQUEST']._serialized_start=600
+  _globals['_COMMITSNAPSHOTREQUEST']._serialized_end=683
+  _globals['_STORESNAPSHOTREQUEST']._serialized_start=685
+  _globals['_STORESNAPSHOTREQUEST']._serialized_end=789
+  _globals['_FETCHSNAPSHOTREQUEST']._serialized_start=791
+  _globals['_FETCHSNAPSHOTREQUEST']._serialized_end=911
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_start=913
+  _globals['_LISTSNAPSHOTSREQUEST']._serialized_end=935
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_start=937
+  _globals['_LISTSNAPSHOTSRESPONSE']._serialized_end=982
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_start=984
+  _globals['_DELETESNAPSHOTREQUEST']._serialized_end=1028
+  _globals['_GETPOOLREQUEST']._serialized_start=1030
+  _globals['_GETPOOLREQUEST']._serialized_end=1046
+  _globals['_POOL']._serialized_start=1048
+  _globals['_POOL']._serialized_end=1072
+  _globals['_VOLUMESERVICE']._serialized_start=1075
+  _globals['_VOLUMESERVICE']._serialized_end=2039
 # @@protoc_insertion_point(module_scope)

@@ -90,6 +90,84 @@ class CloneDiskRequest(_message.Message):
 Global___CloneDiskRequest: _TypeAlias = CloneDiskRequest  # noqa: Y015
 
 @_typing.final
+class CloneVolumeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MACHINE_ID_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    SIZE_MIB_FIELD_NUMBER: _builtins.int
+    machine_id: _builtins.str
+    slot: _builtins.int
+    snapshot_id: _builtins.str
+    size_mib: _builtins.int
+    def __init__(
+        self,
+        *,
+        machine_id: _builtins.str = ...,
+        slot: _builtins.int = ...,
+        snapshot_id: _builtins.str = ...,
+        size_mib: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["machine_id", b"machine_id", "size_mib", b"size_mib", "slot", b"slot", "snapshot_id", b"snapshot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CloneVolumeRequest: _TypeAlias = CloneVolumeRequest  # noqa: Y015
+
+@_typing.final
+class CommitVolumeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MACHINE_ID_FIELD_NUMBER: _builtins.int
+    FROM_SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    machine_id: _builtins.str
+    from_snapshot_id: _builtins.str
+    slot: _builtins.int
+    snapshot_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        machine_id: _builtins.str = ...,
+        from_snapshot_id: _builtins.str = ...,
+        slot: _builtins.int = ...,
+        snapshot_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["from_snapshot_id", b"from_snapshot_id", "machine_id", b"machine_id", "source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_snapshot_id", b"from_snapshot_id", "machine_id", b"machine_id", "slot", b"slot", "snapshot_id", b"snapshot_id", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["machine_id", "from_snapshot_id"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___CommitVolumeRequest: _TypeAlias = CommitVolumeRequest  # noqa: Y015
+
+@_typing.final
+class CommitVolumeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WAS_FOUND_FIELD_NUMBER: _builtins.int
+    was_found: _builtins.bool
+    """False if the source has no such volume."""
+    def __init__(
+        self,
+        *,
+        was_found: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["was_found", b"was_found"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CommitVolumeResponse: _TypeAlias = CommitVolumeResponse  # noqa: Y015
+
+@_typing.final
 class DeleteDiskRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -47,6 +47,16 @@ class VolumeServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.CloneDiskRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.CloneVolume = channel.unary_unary(
+                '/skerry.internal.v1.VolumeService/CloneVolume',
+                request_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.CloneVolumeRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.CommitVolume = channel.unary_unary(
+                '/skerry.internal.v1.VolumeService/CommitVolume',
+                request_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.CommitVolumeRequest.SerializeToString,
+                response_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.CommitVolumeResponse.FromString,
+                _registered_method=True)
         self.DeleteDisk = channel.unary_unary(
                 '/skerry.internal.v1.VolumeService/DeleteDisk',
                 request_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.DeleteDiskRequest.SerializeToString,
@@ -103,8 +113,22 @@ class VolumeServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CloneVolume(self, request, context):
+        """Gives a machine that has its root disk a volume: a snapshot's, or an empty filesystem.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CommitVolume(self, request, context):
+        """Makes a snapshot in the pool whose disk is one of a machine's or another snapshot's volumes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteDisk(self, request, context):
-        """Removes a machine's root disk.
+        """Removes a machine's root disk and volumes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -164,6 +188,16 @@ def add_VolumeServiceServicer_to_server(servicer, server):
                     servicer.CloneDisk,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.CloneDiskRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'CloneVolume': grpc.unary_unary_rpc_method_handler(
+                    servicer.CloneVolume,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.CloneVolumeRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'CommitVolume': grpc.unary_unary_rpc_method_handler(
+                    servicer.CommitVolume,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.CommitVolumeRequest.FromString,
+                    response_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.CommitVolumeResponse.SerializeToString,
             ),
             'DeleteDisk': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteDisk,
@@ -256,6 +290,60 @@ class VolumeService:
             '/skerry.internal.v1.VolumeService/CloneDisk',
             skerry_dot_internal_dot_v1_dot_volume__pb2.CloneDiskRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CloneVolume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.VolumeService/CloneVolume',
+            skerry_dot_internal_dot_v1_dot_volume__pb2.CloneVolumeRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CommitVolume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.VolumeService/CommitVolume',
+            skerry_dot_internal_dot_v1_dot_volume__pb2.CommitVolumeRequest.SerializeToString,
+            skerry_dot_internal_dot_v1_dot_volume__pb2.CommitVolumeResponse.FromString,
             options,
             channel_credentials,
             insecure,

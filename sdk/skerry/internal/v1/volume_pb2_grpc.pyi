@@ -41,8 +41,12 @@ class VolumeServiceStub:
     """Gives a machine its root disk and any memory, sharing their blocks with the source. With no
     source, it checks and grows the disk that the machine has.
     """
+    CloneVolume: _grpc.UnaryUnaryMultiCallable[_volume_pb2.CloneVolumeRequest, _empty_pb2.Empty]
+    """Gives a machine that has its root disk a volume: a snapshot's, or an empty filesystem."""
+    CommitVolume: _grpc.UnaryUnaryMultiCallable[_volume_pb2.CommitVolumeRequest, _volume_pb2.CommitVolumeResponse]
+    """Makes a snapshot in the pool whose disk is one of a machine's or another snapshot's volumes."""
     DeleteDisk: _grpc.UnaryUnaryMultiCallable[_volume_pb2.DeleteDiskRequest, _empty_pb2.Empty]
-    """Removes a machine's root disk."""
+    """Removes a machine's root disk and volumes."""
     CommitSnapshot: _grpc.UnaryUnaryMultiCallable[_volume_pb2.CommitSnapshotRequest, _empty_pb2.Empty]
     """Makes a snapshot in the pool from what SaveMachine captured, or from the disk as it is now."""
     StoreSnapshot: _grpc.UnaryUnaryMultiCallable[_volume_pb2.StoreSnapshotRequest, _common_pb2.StoredSnapshot]
@@ -67,8 +71,12 @@ class VolumeServiceAsyncStub(VolumeServiceStub):
     """Gives a machine its root disk and any memory, sharing their blocks with the source. With no
     source, it checks and grows the disk that the machine has.
     """
+    CloneVolume: _aio.UnaryUnaryMultiCallable[_volume_pb2.CloneVolumeRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Gives a machine that has its root disk a volume: a snapshot's, or an empty filesystem."""
+    CommitVolume: _aio.UnaryUnaryMultiCallable[_volume_pb2.CommitVolumeRequest, _volume_pb2.CommitVolumeResponse]  # type: ignore[assignment]
+    """Makes a snapshot in the pool whose disk is one of a machine's or another snapshot's volumes."""
     DeleteDisk: _aio.UnaryUnaryMultiCallable[_volume_pb2.DeleteDiskRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Removes a machine's root disk."""
+    """Removes a machine's root disk and volumes."""
     CommitSnapshot: _aio.UnaryUnaryMultiCallable[_volume_pb2.CommitSnapshotRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Makes a snapshot in the pool from what SaveMachine captured, or from the disk as it is now."""
     StoreSnapshot: _aio.UnaryUnaryMultiCallable[_volume_pb2.StoreSnapshotRequest, _common_pb2.StoredSnapshot]  # type: ignore[assignment]
@@ -104,12 +112,28 @@ class VolumeServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
+    def CloneVolume(
+        self,
+        request: _volume_pb2.CloneVolumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Gives a machine that has its root disk a volume: a snapshot's, or an empty filesystem."""
+
+    @_abc_1.abstractmethod
+    def CommitVolume(
+        self,
+        request: _volume_pb2.CommitVolumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_volume_pb2.CommitVolumeResponse, _abc.Awaitable[_volume_pb2.CommitVolumeResponse]]:
+        """Makes a snapshot in the pool whose disk is one of a machine's or another snapshot's volumes."""
+
+    @_abc_1.abstractmethod
     def DeleteDisk(
         self,
         request: _volume_pb2.DeleteDiskRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Removes a machine's root disk."""
+        """Removes a machine's root disk and volumes."""
 
     @_abc_1.abstractmethod
     def CommitSnapshot(
