@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support import world
+from tests.support import assets, mirror, world
+from tests.support.internet import SHARED
 from tests.support.search import holds
 from tests.support.stack import Stack
 
@@ -21,6 +22,15 @@ def stack(tmp_path_factory, internet):
 def sandbox(stack):
     with stack.client.create(env={"FROM_SANDBOX": "yes"}) as sandbox:
         yield sandbox
+
+
+@pytest.fixture(scope="session")
+def debian(internet):
+    """Serves Debian's archive, and returns the names at which guests look for it."""
+    folders = {each.name: each for each in mirror.build(assets.builder).iterdir()}
+    internet.site.folders.update(folders)
+    internet.names.update(dict.fromkeys(folders, SHARED))
+    return list(folders)
 
 
 @pytest.fixture

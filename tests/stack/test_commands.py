@@ -1,4 +1,4 @@
-"""Running commands in a sandbox. The Firecracker tier runs these too."""
+"""Running commands in a sandbox. The Firecracker tier runs some of these too."""
 
 import asyncio
 import hashlib

@@ -15,6 +15,7 @@ from skerry_guest.recipe.builder import Builder
 from skerry_guest.recipe.guest import build_guest
 from skerry_stack import prerequisites
 from skerry_stack.progress import Steps
+from tests.support import mirror
 
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("TESTS_CACHE") or ROOT / ".cache/images")
@@ -49,6 +50,8 @@ def prepare(fixtures):
         firecracker()
         if not has_kvm():
             emulated_host_image()
+    if "debian" in fixtures:
+        mirror.build(builder)
     if "installed" in fixtures:
         install_outside_the_checkout()
 

@@ -33,6 +33,8 @@ class Site:
         self.seen = []
         self.abandoned = []
         self.git_login = None
+        # By host: a folder to serve as it is.
+        self.folders = {}
         self._repositories = repositories
 
     def last(self, target):
@@ -54,6 +56,9 @@ class Site:
         if scope["type"] == "websocket":
             return await _websocket(headers, receive, send)
         call = _Call(scope, headers, dict(parse_qsl(query)), receive, send)
+        if folder := self.folders.get(headers.get("host")):
+            path = folder / scope["path"].lstrip("/")
+            return await (call.reply(path.read_bytes()) if path.is_file() else call.reply(b"", 404))
         page = getattr(self, f"_{scope['path'].split('/')[1]}_page", self._any_page)
         return await page(call)
 
