@@ -9,12 +9,14 @@ from pathlib import Path
 
 from skerry.errors import printable
 
-_TAIL_BYTES = 8 << 10
+_TAIL_BYTES = 16 << 10
 _READ_BYTES = 64 << 10
 # With one read per rest, a guest that floods its console costs this process next to nothing.
 _REST_SECONDS = 0.1
 _HALT = re.compile(rb"\] reboot: (System halted|Power down|Power off not available)")
 _PANIC = re.compile(r"Kernel panic - not syncing: (.*)")
+_OOPS = re.compile(r"(Oops: [^[\n]*)")
+_PLACE = re.compile(r"RIP: 0010:(\S+)")
 
 
 class Console:
@@ -35,8 +37,10 @@ class Console:
         return self._tail.decode(errors="replace")
 
     def panic(self) -> str | None:
-        match = _PANIC.search(self.text())
-        return printable(match[1], 200) if match else None
+        """With the fault that led to it, and where that struck, if there was one."""
+        text = self.text()
+        found = [match[1] for each in (_PANIC, _OOPS, _PLACE) if (match := each.search(text))]
+        return printable(", ".join(map(str.strip, found)), 200) if _PANIC.search(text) else None
 
     def last_line(self) -> str:
         return printable(self.text().strip().rpartition("\n")[2], 300)

@@ -23,6 +23,7 @@ class Status:
     url: str
     vmm: str
     services: list[ServiceStatus]
+    http_url: str = ""
     state: str = "starting"
     pid: int = field(default_factory=os.getpid)
     # With it, a pid that has been given to another process is not mistaken for the supervisor.

@@ -75,6 +75,7 @@ class Supervisor:
         self._children = {role.name: self._child(role) for role in self._roles}
         self._status = Status(
             url=access.client_url(settings.api_listen) if has_control else "",
+            http_url=access.client_url(settings.http_address) if has_control else "",
             vmm=plan.installation.vmm if plan.installation else "",
             services=[child.status for child in self._children.values()],
         )

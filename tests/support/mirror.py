@@ -58,7 +58,9 @@ def _plan(builder, root, sources, status):
     (root / "var/lib/dpkg/status").write_text(status)
     settings = {"Dir": root, "Dir::State::status": root / "var/lib/dpkg/status"}
     settings |= {"Acquire::Languages": "none", "APT::Sandbox::User": "root"}
-    (root / "apt.conf").write_text("".join(f'{key} "{value}";\n' for key, value in settings.items()))
+    (root / "apt.conf").write_text(
+        "".join(f'{key} "{value}";\n' for key, value in settings.items())
+    )
     env = {"APT_CONFIG": str(root / "apt.conf")}
     builder.run("apt-get", "update", env=env)
     install = ("apt-get", "install", "-qq", "--print-uris", "--no-install-recommends", *PACKAGES)

@@ -89,7 +89,8 @@ def status(as_json: options.Json = False) -> None:
         print_json({**summary, "services": services, "nodes": _as_dicts(nodes)})
     else:
         if local:
-            print(f"Skerry runs from {config.home()}", f"at {local.url}\n" if local.url else "\n")
+            where = f" at {local.url} (gRPC) and {local.http_url} (HTTP)" if local.url else ""
+            print(f"Skerry runs from {config.home()}{where}\n")
             rows = ((s.name, s.state, s.pid or "", s.restarts) for s in local.services)
             print_table([("SERVICE", "STATE", "PID", "RESTARTS"), *rows])
             print()
@@ -103,8 +104,12 @@ def status(as_json: options.Json = False) -> None:
 @app.command()
 def env(as_json: options.Json = False) -> None:
     """Print the lines that point a client at this stack. Use: eval "$(skerry env)"."""
-    connection = config.find()
+    from skerry_stack import status
+
+    connection, local = config.find(), status.read(config.home())
     variables = {"SKERRY_URL": connection.url, "SKERRY_API_KEY": connection.api_key}
+    if local and local.url == connection.url:
+        variables["SKERRY_HTTP_URL"] = local.http_url
     if as_json:
         print_json(variables)
     else:

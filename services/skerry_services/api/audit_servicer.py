@@ -6,6 +6,7 @@ from skerry.errors import InvalidArgumentError
 from skerry.v1 import audit_pb2 as pb
 from skerry.v1 import audit_pb2_grpc
 from skerry_common import hostnames
+from skerry_common.calling import ACCEPTED
 from skerry_common.interceptor import Context
 from skerry_common.validation import check_range
 from skerry_services.api import requests
@@ -38,6 +39,7 @@ class AuditServicer(audit_pb2_grpc.AuditServiceServicer):
         self, request: pb.WatchAuditRecordsRequest, context: Context
     ) -> AsyncIterator[pb.AuditRecord]:
         wanted, after = await self._settle(request.filter), request.after
+        await context.send_initial_metadata([ACCEPTED])
         while True:
             records, after = await audit.following(
                 self._database, caller(), wanted, after, limits.MAX_PAGE_SIZE
