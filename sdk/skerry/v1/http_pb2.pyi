@@ -34,16 +34,21 @@ class HttpRoute(_message.Message):
     RESUME_FIELD_FIELD_NUMBER: _builtins.int
     route: _builtins.str
     """A verb and a path, such as `POST /v1/sandboxes/{sandbox}:pause`. Each `{name}` is a field of
-    the request, and may lie in a nested message.
+    the request, and may lie in a nested message. A `GET` that streams both ways is a WebSocket.
     """
     body: _builtins.str
     """The field that the JSON body fills, or `*` for the whole request. Other fields are in the query."""
     raw_body: _builtins.str
-    """A bytes field of the requests, which the body fills as it is."""
+    """A bytes field of the requests, which the body fills as it is. If they have a field `finish`, it is
+    set once the body has come whole.
+    """
     raw_response: _builtins.str
     """A bytes field of the responses, which make up the response's body as they are."""
     resume_field: _builtins.str
-    """The field of a stream's request that `Last-Event-ID` fills."""
+    """The field of a stream's request that `Last-Event-ID` fills. An event's id is the response's field
+    of the same name plus the length of its bytes, or else its `sequence`. A stream with no such
+    field is continued by the method that has one and the same type of response.
+    """
     def __init__(
         self,
         *,
