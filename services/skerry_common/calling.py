@@ -31,7 +31,14 @@ MAX_MESSAGE_BYTES = 64 << 20
 # It slows down as it goes on, or on a slow machine the waiting would starve what is waited for.
 POLLING = wait_incrementing(0.05, 0.02, max=2)
 
+# Left to itself, gRPC widens a busy stream's window, and so what a stalled reader makes it hold.
+FLOW_OPTIONS = (
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2 << 20),
+    ("grpc.http2.max_frame_size", 2 << 20),
+)
 _OPTIONS = (
+    *FLOW_OPTIONS,
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),

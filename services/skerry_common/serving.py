@@ -14,7 +14,7 @@ from grpc_health.v1.health import aio as health
 
 from skerry.errors import FailedPreconditionError, SkerryError
 from skerry_common import telemetry
-from skerry_common.calling import MAX_MESSAGE_BYTES
+from skerry_common.calling import FLOW_OPTIONS, MAX_MESSAGE_BYTES
 from skerry_common.interceptor import Guard, Interceptor
 from skerry_common.settings import Settings
 from skerry_common.tls import Identity
@@ -23,6 +23,7 @@ Register = Callable[[grpc.aio.Server], object]
 
 _GRACE_SECONDS = 1
 _OPTIONS = (
+    *FLOW_OPTIONS,
     # Otherwise a second server would share a taken port in silence.
     ("grpc.so_reuseport", 0),
     ("grpc.keepalive_time_ms", 10_000),
