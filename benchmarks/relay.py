@@ -79,6 +79,7 @@ class Direct:
 
     async def write(self, path: str, mib: int) -> int:
         async with jobs.running(self._link, ids.new("job")) as job:
+            job.ask_for_large_steps()
             await job.begin(_request("write", path, mode=None))
             for left in reversed(range(mib)):
                 await job.push(Frame({"finish": not left}, CHUNK))
@@ -86,6 +87,7 @@ class Direct:
 
     async def read(self, path: str) -> int:
         async with jobs.running(self._link, ids.new("job")) as job:
+            job.ask_for_large_steps()
             first = await job.begin(_request("read", path, offset=0, length=None))
             return len(first.payload) + sum([len(frame.payload) async for frame in job.pull()])
 

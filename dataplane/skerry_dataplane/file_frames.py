@@ -39,8 +39,6 @@ _KINDS = {enum_name(pb.FileEvent.Kind, kind): kind for kind in pb.FileEvent.Kind
 _MAX_TEXT_LENGTH = limits.MAX_PATH_LENGTH + 256
 # What a Timestamp can hold. A filesystem may hold more.
 _FIRST_SECOND, _LAST_SECOND = -62_135_596_800, 253_402_300_799
-# A frame's payload is full before the pieces' own data is.
-_PIECE_BYTES = 128 << 10
 
 
 def file_of(frame: Frame) -> pb.FileInfo:
@@ -90,8 +88,8 @@ def _pieces(frame: Frame) -> Iterator[pb.TreePiece]:
         data = data[size:]
 
 
-def steps_of(pieces: Iterable[pb.TreePiece], finish: bool) -> Iterator[Frame]:
-    batch = Batch()
+def steps_of(pieces: Iterable[pb.TreePiece], finish: bool, step_bytes: int) -> Iterator[Frame]:
+    batch = Batch(step_bytes)
     for piece in pieces:
         data = piece.data
         has_time = piece.HasField("modify_time")
@@ -104,11 +102,11 @@ def steps_of(pieces: Iterable[pb.TreePiece], finish: bool) -> Iterator[Frame]:
             else None,
             "target": _paths.from_wire(piece.link_target),
         }
-        for start in range(0, len(data) or 1, _PIECE_BYTES):
+        for start in range(0, len(data) or 1, batch.item_bytes):
             if batch.is_full:
                 yield batch.frame(finish=False)
-                batch = Batch()
-            part = data[start : start + _PIECE_BYTES]
+                batch = Batch(step_bytes)
+            part = data[start : start + batch.item_bytes]
             continues = piece.continues or start + len(part) < len(data)
             batch.add({**item, "size": len(part), "continues": continues}, part)
     yield batch.frame(finish=finish)

@@ -24,6 +24,7 @@ from skerry_guest.protocol import MAX_PAYLOAD_BYTES, Frame
 Part = TypeVar("Part", pb.WriteFileRequest, pb.UploadFilesRequest)
 
 _MAX_OFFSET = 2**61
+_TRANSFERS = ("read", "write", "upload", "download")
 # However fast a guest says that nothing has changed, it cannot keep this process busy.
 _QUIET_PAUSE_SECONDS = 0.02
 
@@ -60,8 +61,10 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
             while True:
                 data = request.data
                 validation.check_size("data", len(data), MAX_PAYLOAD_BYTES)
-                if data or request.finish:
-                    await job.push(Frame({"finish": request.finish}, data))
+                for start in range(0, len(data) or request.finish, job.step_bytes):
+                    end = start + job.step_bytes
+                    is_last = request.finish and end >= len(data)
+                    await job.push(Frame({"finish": is_last}, data[start:end]))
                 if request.finish:
                     return file_frames.file_of(await job.finish())
                 request = await _next(request_iterator)
@@ -102,7 +105,7 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
 
     @ends_with_caller
     async def RemoveFile(self, request: pb.RemoveFileRequest, context: Context) -> Empty:
-        if request.path.rstrip("/").rpartition("/")[2] in (".", "..", "~"):
+        if not _paths.name_of(request.path) and request.path:
             raise InvalidArgumentError(f"{quoted(request.path)} cannot be removed by that name")
         options = {"recursive": request.recursive, "allow_missing": request.allow_missing}
         async with self._job(request, "remove", **options):
@@ -129,7 +132,7 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
             await context.send_initial_metadata([ACCEPTED])
             while True:
                 _check_pieces(request, order)
-                for step in file_frames.steps_of(request.pieces, request.finish):
+                for step in file_frames.steps_of(request.pieces, request.finish, job.step_bytes):
                     await job.push(step)
                 if request.finish:
                     await job.finish()
@@ -164,6 +167,8 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
         machine = self._machines.get(request.sandbox)
         with machine.activity.in_use():
             async with jobs.running(machine, id, outlives_caller=bool(request_id)) as job:
+                if work in _TRANSFERS:
+                    job.ask_for_large_steps()
                 yield job, await job.begin(header)
 
 

@@ -9,17 +9,29 @@ from skerry.errors import SkerryError
 from skerry_common.tasks import in_background
 from skerry_dataplane.calls import explaining, opened, receive, tell
 from skerry_dataplane.machine import Machine
-from skerry_guest.protocol import HEARTBEAT_SECONDS, Connection, Frame, Header, ProtocolError
+from skerry_guest.protocol import (
+    HEARTBEAT_SECONDS,
+    MAX_PAYLOAD_BYTES,
+    Connection,
+    Frame,
+    Header,
+    ProtocolError,
+)
 from skerry_guest.stepping import KEPT_SECONDS, STEPS_AHEAD
 
 _SILENCE_SECONDS = 3 * HEARTBEAT_SECONDS
 # However fast a guest sends heartbeats or hangs up, it cannot keep this process busy.
 _PAUSE_SECONDS = 0.02
+# A transfer holds several steps in the guest's memory, so only a few at once get large ones.
+_MAX_LARGE = 4
+_SMALL_STEP_BYTES = 64 << 10
+_with_large_steps: set["Job"] = set()
 
 
 class Job:
     def __init__(self, machine: Machine, id: str, resources: AsyncExitStack) -> None:
         self.is_done = False
+        self.step_bytes = _SMALL_STEP_BYTES
         self._machine = machine
         self._id = id
         self._resources = resources
@@ -27,8 +39,13 @@ class Job:
         self._unanswered: deque[Frame] = deque()
         self._steps = 0
 
+    def ask_for_large_steps(self) -> None:
+        if sum(job._machine is self._machine for job in _with_large_steps) < _MAX_LARGE:
+            _with_large_steps.add(self)
+            self.step_bytes = MAX_PAYLOAD_BYTES
+
     async def begin(self, request: Header) -> Frame:
-        await self._send(Frame(request))
+        await self._send(Frame({**request, "step_bytes": self.step_bytes}))
         return await self._receive()
 
     async def pull(self) -> AsyncGenerator[Frame, None]:
@@ -104,6 +121,7 @@ async def running(
                 yield job
             finally:
                 keeper.cancel()
+                _with_large_steps.discard(job)
                 if not (job.is_done or outlives_caller):
                     in_background(_abandon(machine, id))
 

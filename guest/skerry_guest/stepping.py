@@ -3,32 +3,32 @@
 import json
 from typing import Any
 
-from skerry_guest.protocol import Frame, Header, ProtocolError
+from skerry_guest.protocol import MAX_PAYLOAD_BYTES, Frame, Header, ProtocolError
 
 STEPS_AHEAD = 4
 # A job is dropped when its node has said nothing of it for this long.
 KEPT_SECONDS = 90
-# A batch of items is closed once it holds this much. One more item cannot then overfill a frame.
-BATCH_BYTES = 768 << 10
 BATCH_ITEMS = 1000
 
 
 class Batch:
     """Items and their data in one payload, as a header has too little room for them."""
 
-    def __init__(self) -> None:
-        self.room = BATCH_BYTES
+    def __init__(self, step_bytes: int = MAX_PAYLOAD_BYTES) -> None:
+        # With this much data in an item at most, the last one cannot overfill a frame.
+        self.item_bytes = step_bytes // 4
+        self._room = step_bytes * 5 // 8
         self._items: list[bytes] = []
         self._data: list[bytes] = []
 
     @property
     def is_full(self) -> bool:
-        return self.room <= 0 or len(self._items) >= BATCH_ITEMS
+        return self._room <= 0 or len(self._items) >= BATCH_ITEMS
 
     def add(self, item: Header, data: bytes = b"") -> None:
         self._items.append(json.dumps(item).encode())
         self._data.append(data)
-        self.room -= len(self._items[-1]) + len(data)
+        self._room -= len(self._items[-1]) + len(data)
 
     def frame(self, **header: Any) -> Frame:
         items = b"[%b]" % b",".join(self._items)

@@ -27,6 +27,12 @@ def from_wire(text: str) -> str:
     return _checked(_ESCAPE.sub(lambda match: chr(0xDC00 + int(match[1], 16)), text))
 
 
+def name_of(path: str) -> str:
+    """The last part of a path. One such as `.` or `/` does not say what its folder is called."""
+    name = path.rstrip("/").rpartition("/")[2]
+    return "" if name in (".", "..") or path.rstrip("/") == "~" else name
+
+
 def _checked(path: str) -> str:
     if "\0" in path:
         raise InvalidArgumentError(f"the path {quoted(path)} holds a NUL character; remove it")

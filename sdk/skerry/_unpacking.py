@@ -8,6 +8,7 @@ either kind.
 import errno
 import os
 import secrets
+import stat
 import threading
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -20,7 +21,6 @@ from skerry.v1 import file_pb2 as pb
 
 # No set-user-id, set-group-id or sticky bit is taken from a guest.
 _PERMISSIONS = 0o777
-_FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY
 
 
 class Unpacker:
@@ -64,12 +64,14 @@ class Unpacker:
     def _add(self, piece: pb.TreePiece, depth: int, name: str) -> None:
         if not self._folders:
             self._destination.parent.mkdir(parents=True, exist_ok=True)
-            self._folders.append((os.open(self._destination.parent, _FOLDER_FLAGS), None))
+            self._folders.append((os.open(self._destination.parent, os.O_DIRECTORY), None))
         self._leave_folders(depth + 1)
         name, folder = name or self._destination.name or ".", self._folders[-1][0]
         if piece.type == pb.FILE_TYPE_FOLDER:
             self._enter(piece, name, folder, follow=self._follow and not depth)
         elif piece.type == pb.FILE_TYPE_FILE:
+            if self._follow and not (depth or self._draft):
+                _check_replaceable(name, folder)
             self._write(piece, name, folder)
         elif piece.type == pb.FILE_TYPE_SYMLINK:
             with suppress(FileNotFoundError):
@@ -83,7 +85,7 @@ class Unpacker:
         except FileExistsError:
             is_new = False
         try:
-            inner = os.open(name, _FOLDER_FLAGS | (0 if follow else os.O_NOFOLLOW), dir_fd=folder)
+            inner = os.open(name, os.O_DIRECTORY | (0 if follow else os.O_NOFOLLOW), dir_fd=folder)
         except OSError as error:
             if error.errno in (errno.ELOOP, errno.ENOTDIR):
                 raise OSError(errno.ENOTDIR, "A link or a file is in a folder's place") from None
@@ -114,6 +116,13 @@ class Unpacker:
                     _dress(descriptor, piece)
             finally:
                 os.close(descriptor)
+
+
+def _check_replaceable(name: str, folder: int) -> None:
+    """Whoever names /dev/null or /dev/stdout does not mean it to be replaced."""
+    with suppress(FileNotFoundError):
+        if not stat.S_ISREG(os.lstat(name, dir_fd=folder).st_mode):
+            raise OSError(errno.EEXIST, "A folder, a link or a device is in a file's place")
 
 
 def _dress(descriptor: int, piece: pb.TreePiece) -> None:

@@ -2,7 +2,6 @@
 
 import builtins
 import os
-import posixpath
 import sys
 import uuid
 from collections import deque
@@ -17,7 +16,7 @@ from google.protobuf.message import Message
 from skerry import _packing, _sources, errors
 from skerry._deriving import blocking, iterating, wrapped
 from skerry._messages import build
-from skerry._paths import AnyPath, to_wire
+from skerry._paths import AnyPath, name_of, to_wire
 from skerry._sources import Content
 from skerry._transport import Transport, drive
 from skerry._unpacking import Unpacker
@@ -201,7 +200,7 @@ class AsyncFiles:
         top, target = Path(os.fsdecode(source)), os.fsdecode(destination)
         _packing.check_source(top)
         if target.endswith("/"):
-            target += _name_of(os.fsdecode(source))
+            target += name_of(os.fsdecode(source))
         first = self._request(pb.UploadFilesRequest, target, user)
         total = await self._transport.off_loop(partial(_packing.measure, top)) if on_progress else 0
 
@@ -234,7 +233,7 @@ class AsyncFiles:
         request = self._request(pb.DownloadFilesRequest, source, user, measure=bool(on_progress))
         if not (target := os.fsdecode(destination)):
             raise errors.InvalidArgumentError("destination is empty; name a file or a folder")
-        name = _name_of(os.fsdecode(source)) if target.endswith("/") else ""
+        name = name_of(os.fsdecode(source)) if target.endswith("/") else ""
 
         async def attempt() -> Copied:
             copied, responses = Copied(), self._transport.stream("DownloadFiles", request)
@@ -311,12 +310,6 @@ class Files:
     watch = wrapped(AsyncFiles.watch, Watch)
     upload = blocking(AsyncFiles.upload)
     download = blocking(AsyncFiles.download)
-
-
-def _name_of(path: str) -> str:
-    """A path such as `.` has none, and what it holds goes straight into the destination."""
-    name = posixpath.basename(path.rstrip("/"))
-    return "" if name in (".", "..", "~") else name
 
 
 def _report(copied: Copied, pieces: Iterable[pb.TreePiece], on_progress: OnProgress | None) -> None:

@@ -14,7 +14,7 @@ from skerry.v1 import file_pb2, file_pb2_grpc
 from tests.support.waiting import eventually
 
 MIB = 1 << 20
-NOISE = random.Random(0).randbytes(12 * MIB + 1)
+NOISE = random.Random(0).randbytes(4 * MIB + 1)
 
 
 def refusal(call, *arguments, **options):
@@ -88,7 +88,7 @@ async def test_an_error_in_the_middle_of_a_stream_is_the_one_that_is_raised(stac
         files = (await client.get(sandbox.id)).files
         for path, reason in [("/tmp/small/a", "SANDBOX_DISK_FULL"), ("/tmp", "NOT_A_FILE")] * 4:
             with pytest.raises(errors.SkerryError) as caught:
-                await files.write(path, NOISE * 4)
+                await files.write(path, NOISE * 8)
             assert caught.value.reason == reason
         assert await files.list("/tmp/small") == []
 
@@ -130,10 +130,10 @@ def test_a_checkpoint_in_the_middle_of_a_write_a_read_and_a_watch_loses_nothing(
     files.mkdir("/tmp/cut")
 
     def interrupted():
-        yield NOISE[: 6 * MIB]
+        yield NOISE[: 2 * MIB]
         eventually(lambda: drafts(sandbox))
         sandbox.checkpoint()
-        yield NOISE[6 * MIB :]
+        yield NOISE[2 * MIB :]
 
     with files.watch("/tmp/cut") as watch:
         files.write("/tmp/cut/file", interrupted())

@@ -91,6 +91,16 @@ def test_a_download_that_is_cut_keeps_the_old_file_and_leaves_no_draft(tmp_path)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
 
 
+def test_a_file_does_not_replace_a_device_or_a_link_that_the_user_named(tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    (tmp_path / "link").symlink_to("elsewhere")
+    before = survey(tmp_path)
+    for name in before:
+        with pytest.raises(OSError, match="in a file's place"):
+            save(tmp_path / name, file(""))
+    assert survey(tmp_path) == before
+
+
 def test_nesting_has_a_limit(tmp_path):
     with pytest.raises(InvalidArgumentError, match=f"more than {MAX_DEPTH} folders deep"):
         save(tmp_path, *(folder("/".join("a" * depth)) for depth in range(MAX_DEPTH + 2)))

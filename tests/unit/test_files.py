@@ -78,6 +78,25 @@ async def test_transfers_lose_and_repeat_nothing_however_often_they_are_cut(
     assert next(frames) > 20
 
 
+async def test_many_transfers_at_once_get_small_steps_and_arrive_whole(files, tmp_path):
+    (tmp_path / "file").write_bytes(NOISE * 4)
+    readers = [files.stream(tmp_path / "file") for _ in range(6)]
+    assert [len(await anext(reader)) >> 10 for reader in readers] == [1024] * 4 + [64] * 2
+    await files.write(tmp_path / "written", NOISE[:-1])
+    assert await files.read(tmp_path / "written") == NOISE[:-1]
+    await files.upload(plant(tmp_path / "a"), tmp_path / "b")
+    await files.download(tmp_path / "b", tmp_path / "c")
+    assert survey(tmp_path / "a") == survey(tmp_path / "c")
+    for reader in readers:
+        await reader.aclose()
+    await until(lambda: not held_below(tmp_path))
+
+
+async def test_a_file_with_content_and_no_size_is_downloaded(files, tmp_path):
+    await files.download("/proc/version", f"{tmp_path}/")
+    assert (tmp_path / "version").read_text().startswith("Linux")
+
+
 async def test_a_stalled_caller_keeps_its_transfer_and_a_vanished_node_does_not(
     files, tmp_path, monkeypatch
 ):

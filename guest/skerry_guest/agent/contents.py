@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -31,6 +32,11 @@ def reading(path: str | Path, flags: int = 0) -> Iterator[tuple[int, os.stat_res
         yield descriptor, status
     finally:
         os.close(descriptor)
+
+
+def extent(status: os.stat_result) -> int:
+    """How far to read. A file that grows must still end, and those in /proc have no size."""
+    return status.st_size or sys.maxsize
 
 
 def write_all(descriptor: int, data: bytes | memoryview) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from skerry_guest.agent import contents
 from skerry_guest.agent.acting import refuse
-from skerry_guest.protocol import Frame, Header
+from skerry_guest.protocol import Frame, Header, Refusal
 from skerry_guest.stepping import Batch
 
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "symlink"}
@@ -141,7 +141,7 @@ def _names(table: str) -> dict[str, str]:
     try:
         with contents.reading(table) as (descriptor, _):
             lines = os.read(descriptor, _MAX_NAMES_BYTES).decode(errors="replace").splitlines()
-    except OSError:
+    except (OSError, Refusal):
         lines = []
     rows = (line.split(":") for line in reversed(lines))
     return {"0": "root"} | {row[2]: row[0][:255] for row in rows if len(row) > 2}

@@ -2,12 +2,11 @@
 
 import errno
 import os
-import sys
 from pathlib import Path
 
 from skerry_guest.agent import accounts, acting, contents, entries, trees, watching
 from skerry_guest.agent.jobs import Jobs, Steps
-from skerry_guest.protocol import MAX_PAYLOAD_BYTES, Call, Frame
+from skerry_guest.protocol import Call, Frame
 
 
 def _begin(first: Frame) -> Steps:
@@ -21,6 +20,7 @@ def _begin(first: Frame) -> Steps:
         return Path(home, first.header["cwd"], text)
 
     path, options = locate(first.header["path"]), first.header["options"]
+    step_bytes = first.header["step_bytes"]
     match first.header["work"]:
         case "stat":
             return entries.describe(path, **options)
@@ -33,7 +33,7 @@ def _begin(first: Frame) -> Steps:
         case "remove":
             return entries.remove(path, **options)
         case "read":
-            return (yield from _read(path, **options))
+            return (yield from _read(path, step_bytes=step_bytes, **options))
         case "write":
             return (yield from _write(path, **options))
         case "watch":
@@ -41,22 +41,21 @@ def _begin(first: Frame) -> Steps:
         case "upload":
             return (yield from trees.upload(path))
         case "download":
-            return (yield from trees.download(path, **options))
+            return (yield from trees.download(path, step_bytes=step_bytes, **options))
     raise ValueError("this agent does not know that call")
 
 
-def _read(path: Path, offset: int, length: int | None) -> Steps:
+def _read(path: Path, offset: int, length: int | None, step_bytes: int) -> Steps:
     # Opening a device can have effects of its own.
     contents.check_regular(path, path.stat())
     with contents.reading(path) as (descriptor, status):
-        # A file that grows must still end. Those in /proc have content and no size.
-        left = max(status.st_size - offset, 0) if status.st_size else sys.maxsize
+        left = max(contents.extent(status) - offset, 0)
         left = left if length is None else min(left, length)
         header = {"file": entries.Describer()(path, status)}
         if offset and left:
             os.lseek(descriptor, offset, os.SEEK_SET)
         while True:
-            data = os.read(descriptor, min(left, MAX_PAYLOAD_BYTES))
+            data = os.read(descriptor, min(left, step_bytes))
             left -= len(data)
             if not (data and left):
                 return Frame(header, data)

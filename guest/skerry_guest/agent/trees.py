@@ -13,17 +13,15 @@ from skerry_guest.agent.jobs import Steps
 from skerry_guest.protocol import Frame, Header
 from skerry_guest.stepping import Batch, unpack
 
-_PIECE_BYTES = 192 << 10
 
-
-def download(top: Path, measure: bool) -> Steps:
+def download(top: Path, measure: bool, step_bytes: int) -> Steps:
     total = sum(s.st_size for _, _, s in _walk(top) if stat.S_ISREG(s.st_mode)) if measure else 0
-    batch = Batch()
-    with closing(_pieces(top)) as pieces:
+    batch = Batch(step_bytes)
+    with closing(_pieces(top, batch.item_bytes)) as pieces:
         for piece, data in pieces:
             if batch.is_full:
                 yield batch.frame(total=total)
-                batch = Batch()
+                batch = Batch(step_bytes)
             batch.add({**piece, "size": len(data)}, data)
     return batch.frame(total=total)
 
@@ -65,17 +63,17 @@ def _walk(top: Path) -> Iterator[tuple[str, str, os.stat_result]]:
             folder.close()
 
 
-def _pieces(top: Path) -> Generator[tuple[Header, bytes], None, None]:
+def _pieces(top: Path, piece_bytes: int) -> Generator[tuple[Header, bytes], None, None]:
     for name, path, status in _walk(top):
         piece = {**outline(path, status), "path": name}
-        if not (stat.S_ISREG(status.st_mode) and status.st_size):
+        if not stat.S_ISREG(status.st_mode) or (name and not status.st_size):
             yield piece, b""
             continue
         flags = os.O_NOFOLLOW if name else 0
         with suppress(FileNotFoundError), contents.reading(path, flags) as (descriptor, status):
-            left = status.st_size
+            left = status.st_size if name else contents.extent(status)
             while True:
-                data = os.read(descriptor, min(left, _PIECE_BYTES))
+                data = os.read(descriptor, min(left, piece_bytes))
                 left = left - len(data) if data else 0
                 yield {**piece, "continues": left > 0}, data
                 if not left:

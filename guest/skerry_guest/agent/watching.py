@@ -30,6 +30,7 @@ _MASK = sum(_KINDS) | _GONE | _ONLY_FOLDER | _NOT_UNLINKED
 _EVENT = struct.Struct("iIII")
 # How the kernel names a file that has no name yet.
 _NAMELESS = re.compile(r"#\d+")
+_STEP_BYTES = 64 << 10
 # A watch that was abandoned ends within this time.
 _WAIT_MILLISECONDS = 2000
 # For the second half of a move.
@@ -47,11 +48,11 @@ def watch(top: Path, recursive: bool) -> Steps:
         watcher = _Watcher(descriptor, top, recursive)
         yield Batch().frame()
         while True:
-            batch = Batch()
+            batch = Batch(_STEP_BYTES)
             for event in watcher.events():
                 if batch.is_full:
                     yield batch.frame()
-                    batch = Batch()
+                    batch = Batch(_STEP_BYTES)
                 batch.add(event)
             if watcher.is_over:
                 return batch.frame()

@@ -47,7 +47,7 @@ def cp(
         _check_local(source)
     sandbox = Client().get(name)
     if _is_folder(sandbox, destination, user) if is_upload else Path(destination).is_dir():
-        destination += "/"
+        destination = _inside(destination)
     if len(sources) > 1 and not destination.endswith("/"):
         raise InvalidArgumentError(
             f"{quoted(destination)} is not a folder; end it with a slash to have one made"
@@ -78,7 +78,7 @@ def plan_copies(pairs: list[str]) -> Callable[[Sandbox], None]:
             if Path(source).is_dir():
                 source += "/."
             elif _is_folder(sandbox, destination, None):
-                destination += "/"
+                destination = _inside(destination)
             with _progress(source.removesuffix("/."), quiet=False) as on_progress:
                 copied = sandbox.files.upload(source, destination, on_progress=on_progress)
             _warn_of_skipped(copied)
@@ -163,6 +163,10 @@ def _check_local(source: str) -> None:
         check_source(Path(source))
     except OSError as error:
         raise InvalidArgumentError(f"cannot copy {quoted(source)}: {error.strerror}") from None
+
+
+def _inside(folder: str) -> str:
+    return f"{folder.rstrip('/')}/"
 
 
 def _is_folder(sandbox: Sandbox, path: str, user: str | None) -> bool:
