@@ -1,14 +1,17 @@
 """The public ProcessService. The API relays it here, with the sandbox's name resolved to its id."""
 
+import math
+import re
 import signal
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
 import grpc
+from google.protobuf.duration_pb2 import Duration
 from google.protobuf.empty_pb2 import Empty
 
 from skerry import limits
-from skerry.errors import InvalidArgumentError
+from skerry.errors import InvalidArgumentError, quoted
 from skerry.v1 import process_pb2 as pb
 from skerry.v1 import process_pb2_grpc
 from skerry_common import ids, validation
@@ -19,6 +22,7 @@ from skerry_dataplane.machines import Machines
 from skerry_guest.protocol import Header
 
 _MAX_OFFSET = 2**61
+_NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{limits.MAX_NAME_LENGTH - 1}}}")
 
 
 def register(machines: Machines, server: grpc.aio.Server) -> None:
@@ -33,18 +37,55 @@ class ProcessServicer(process_pb2_grpc.ProcessServiceServicer):
         self, request: pb.RunProcessRequest, context: Context
     ) -> AsyncIterator[pb.ProcessEvent]:
         command = to_command(request)
-        process = ids.derived("prc", request.request_id) if request.request_id else ids.new("prc")
         machine = self._machines.get(request.sandbox)
-        events = processes.run(machine, process, command, request.stdin, request.keep_stdin_open)
+        events = processes.run(
+            machine, _new_id(request), command, request.stdin, request.keep_stdin_open
+        )
         return _as_activity(machine, events)
+
+    async def StartProcess(self, request: pb.RunProcessRequest, context: Context) -> pb.Process:
+        command = to_command(request) | {"detached": True}
+        machine = self._machines.get(request.sandbox)
+        with machine.activity.in_use():
+            return await processes.start(
+                machine, _new_id(request), command, request.stdin, request.keep_stdin_open
+            )
+
+    async def GetProcess(self, request: pb.GetProcessRequest, context: Context) -> pb.Process:
+        machine = self._machines.get(request.sandbox)
+        with machine.activity.in_use():
+            return await processes.describe(machine, _reference(request.process))
+
+    async def ListProcesses(
+        self, request: pb.ListProcessesRequest, context: Context
+    ) -> pb.ListProcessesResponse:
+        if request.page_size < 0:
+            raise InvalidArgumentError(f"page_size cannot be {request.page_size}; give 0 or more")
+        if not re.fullmatch("[0-9]{0,19}", request.page_token):
+            raise InvalidArgumentError(
+                "page_token is not from this listing; start again", "BAD_PAGE_TOKEN"
+            )
+        size = min(request.page_size or limits.DEFAULT_PAGE_SIZE, limits.MAX_PAGE_SIZE)
+        machine, after = self._machines.get(request.sandbox), int(request.page_token or 0)
+        with machine.activity.in_use():
+            found, after = await processes.page(machine, after, size, request.show_ended)
+        return pb.ListProcessesResponse(processes=found, next_page_token=str(after or ""))
+
+    @ends_with_caller
+    async def WaitProcess(self, request: pb.WaitProcessRequest, context: Context) -> pb.Process:
+        seconds = _seconds(request.timeout) if request.HasField("timeout") else math.inf
+        machine, process = self._machines.get(request.sandbox), _reference(request.process)
+        with machine.activity.in_use():
+            return await processes.wait(machine, process, seconds, request.detach)
 
     def AttachProcess(
         self, request: pb.AttachProcessRequest, context: Context
     ) -> AsyncIterator[pb.ProcessEvent]:
         validation.check_range("offset", request.offset, 0, _MAX_OFFSET)
-        machine = self._machines.get(request.sandbox)
-        events = processes.attach(machine, ids.checked(request.process), request.offset)
-        return _as_activity(machine, events)
+        machine, process = self._machines.get(request.sandbox), _reference(request.process)
+        return _as_activity(
+            machine, processes.attach(machine, process, request.offset, request.passive)
+        )
 
     @ends_with_caller
     async def WriteProcessStdin(
@@ -52,18 +93,27 @@ class ProcessServicer(process_pb2_grpc.ProcessServiceServicer):
     ) -> pb.WriteProcessStdinResponse:
         validation.check_size("data", len(request.data), limits.MAX_STDIN_CHUNK_BYTES)
         validation.check_range("offset", request.offset, 0, _MAX_OFFSET)
-        machine, process = self._machines.get(request.sandbox), ids.checked(request.process)
+        validation.check_text("writer", request.writer, limits.MAX_REQUEST_ID_LENGTH)
+        machine, process = self._machines.get(request.sandbox), _reference(request.process)
         offset = request.offset if request.HasField("offset") else None
         with machine.activity.in_use():
             return await processes.write_stdin(
-                machine, process, request.data, offset, request.close
+                machine, process, request.data, request.writer, offset, request.close
             )
 
     async def SignalProcess(self, request: pb.SignalProcessRequest, context: Context) -> Empty:
         validation.check_range("signal", request.signal, 1, signal.SIGRTMAX)
         machine = self._machines.get(request.sandbox)
         with machine.activity.in_use():
-            await processes.send_signal(machine, ids.checked(request.process), request.signal)
+            await processes.send_signal(machine, _reference(request.process), request.signal)
+        return Empty()
+
+    async def ResizeProcessTerminal(
+        self, request: pb.ResizeProcessTerminalRequest, context: Context
+    ) -> Empty:
+        machine, size = self._machines.get(request.sandbox), _size(request.terminal)
+        with machine.activity.in_use():
+            await processes.resize(machine, _reference(request.process), size)
         return Empty()
 
 
@@ -77,8 +127,14 @@ async def _as_activity(
 
 
 def to_command(request: pb.RunProcessRequest) -> Header:
-    if bool(request.argv) == bool(request.shell):
-        raise InvalidArgumentError("give exactly one of argv and shell")
+    if bool(request.argv) + bool(request.shell) + request.login_shell != 1:
+        raise InvalidArgumentError("give exactly one of argv and shell, or login_shell alone")
+    name = request.name
+    if name and (not _NAME.fullmatch(name) or ids.has_form(processes.ID_PREFIX, name)):
+        raise InvalidArgumentError(
+            f"name cannot be {quoted(name)}; use up to {limits.MAX_NAME_LENGTH} letters, digits, "
+            "'.', '_' and '-', beginning with a letter or digit, and not in the form of an id"
+        )
     if request.argv and not request.argv[0]:
         raise InvalidArgumentError("argv begins with an empty string; name a program")
     what, strings = ("argv", list(request.argv)) if request.argv else ("shell", [request.shell])
@@ -88,13 +144,43 @@ def to_command(request: pb.RunProcessRequest) -> Header:
     validation.check_text("user", request.user, limits.MAX_USER_LENGTH)
     validation.check_size("stdin", len(request.stdin), limits.MAX_STDIN_CHUNK_BYTES)
     validation.check_request_id(request.request_id)
-    timeout_seconds = request.timeout.seconds + request.timeout.nanos / 1e9
-    validation.check_range("timeout in seconds", timeout_seconds, 0, limits.MAX_TIMEOUT_SECONDS)
-    return {
+    command = {
         "argv": list(request.argv),
         "shell": request.shell,
         "env": dict(request.env),
         "cwd": request.cwd,
         "user": request.user,
-        "timeout_seconds": timeout_seconds,
+        "timeout_seconds": _seconds(request.timeout),
+        "name": name,
+        "detached": request.detached,
+        "login_shell": request.login_shell,
+        "terminal": request.HasField("terminal") and _size(request.terminal),
     }
+    # A snapshot keeps the agent that it was made with, which refuses a field that it does not know.
+    return {field: value for field, value in command.items() if value}
+
+
+def _new_id(request: pb.RunProcessRequest) -> str:
+    prefix = processes.ID_PREFIX
+    return ids.derived(prefix, request.request_id) if request.request_id else ids.new(prefix)
+
+
+def _reference(process: str) -> str:
+    if not _NAME.fullmatch(process):
+        raise InvalidArgumentError(
+            f"{quoted(process)} is not a process's id or name", "MALFORMED_ID"
+        )
+    return process
+
+
+def _seconds(timeout: Duration) -> float:
+    seconds = timeout.seconds + timeout.nanos / 1e9
+    validation.check_range("timeout in seconds", seconds, 0, limits.MAX_TIMEOUT_SECONDS)
+    return seconds
+
+
+def _size(terminal: pb.Terminal) -> tuple[int, int]:
+    columns, rows = terminal.columns or 80, terminal.rows or 24
+    validation.check_range("columns", columns, 1, processes.MAX_TERMINAL_SIZE)
+    validation.check_range("rows", rows, 1, processes.MAX_TERMINAL_SIZE)
+    return columns, rows

@@ -12,7 +12,8 @@ from skerry.blocking import Client, Sandbox
 from skerry.checkpoints import Checkpoint
 from skerry.client import AsyncClient
 from skerry.errors import SkerryError
-from skerry.process import AsyncProcess, Exit, Output, Process, Result
+from skerry.process import AsyncProcess, Process
+from skerry.results import Exit, Output, ProcessInfo, Result, Terminal
 from skerry.sandbox import AsyncSandbox, SandboxInfo
 from skerry.secrets import Rate, SecretInfo
 from skerry.timers import Idle, Schedule
@@ -30,6 +31,7 @@ __all__ = [
     "Mount",
     "Output",
     "Process",
+    "ProcessInfo",
     "Rate",
     "Result",
     "Sandbox",
@@ -37,5 +39,6 @@ __all__ = [
     "Schedule",
     "SecretInfo",
     "SkerryError",
+    "Terminal",
     "Volume",
 ]

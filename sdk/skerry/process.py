@@ -1,11 +1,13 @@
 """A command that runs in a sandbox: its input, its output and its end."""
 
 import io
+import math
+import uuid
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
-from typing import IO, Any, Literal, Self
+from typing import IO, Any, Self
 
 from google.protobuf.message import Message
 
@@ -13,42 +15,13 @@ from skerry import errors, limits
 from skerry._deriving import blocking, iterating
 from skerry._messages import build
 from skerry._transport import Transport
+from skerry.results import Exit, Output, ProcessInfo, Result, to_exit
 from skerry.v1 import process_pb2 as pb
 
 Stdin = bytes | str | IO[bytes] | Iterable[bytes] | AsyncIterable[bytes]
 
 MAX_CAPTURED_BYTES = 256 << 20
 _SIGKILL = 9
-
-
-@dataclass(frozen=True)
-class Output:
-    stream: Literal["stdout", "stderr"]
-    data: bytes
-
-
-@dataclass(frozen=True)
-class Exit:
-    """For a command that a signal ended, `exit_code` is 128 plus `signal`, as in a shell."""
-
-    exit_code: int
-    signal: int | None
-    timed_out: bool
-
-
-@dataclass(frozen=True)
-class Result(Exit):
-    stdout_bytes: bytes
-    stderr_bytes: bytes
-
-    @property
-    def stdout(self) -> str:
-        """As UTF-8 text, with U+FFFD for whatever is not."""
-        return self.stdout_bytes.decode(errors="replace")
-
-    @property
-    def stderr(self) -> str:
-        return self.stderr_bytes.decode(errors="replace")
 
 
 class AsyncProcess:
@@ -58,43 +31,107 @@ class AsyncProcess:
         self,
         transport: Transport,
         sandbox_id: str,
-        start: pb.ProcessEvent.Start,
-        events: AsyncGenerator[pb.ProcessEvent, None],
+        id: str,
+        pid: int,
+        offset: int = 0,
+        passive: bool = False,
     ) -> None:
-        self.id = start.process
-        self.pid = start.pid
-        # Set once the output has been read to its end.
+        self.id = id
+        self.pid = pid
+        # How far the output has been read, which is where another client would continue.
+        self.offset = offset
+        # Set once the output has been read to its end, or `wait` has seen the end.
         self.exit: Exit | None = None
         self._transport = transport
-        self._names = {"sandbox": sandbox_id, "process": self.id}
-        self._events = events
-        self._output_offset = 0
+        self._names: dict[str, Any] = {"sandbox": sandbox_id, "process": id}
+        self._is_passive = passive
+        self._events: AsyncGenerator[pb.ProcessEvent, None] | None = None
+        self._after_gap: pb.ProcessEvent | None = None
+        # Stands for the call of `output` that is under way.
+        self._reading: object = None
+        self._is_read_out = False
+        self._lets_go = True
+        self._writer = str(uuid.uuid4())
         self._stdin_offset = 0
 
     @classmethod
     async def start(cls, transport: Transport, request: pb.RunProcessRequest) -> Self:
+        if request.detached:
+            started = await _ask(transport, "StartProcess", request)
+            return cls(transport, request.sandbox, started.id, started.pid)
         start, events = await _open(transport, "RunProcess", request)
-        return cls(transport, request.sandbox, start, events)
+        process = cls(transport, request.sandbox, start.process, start.pid)
+        process._events, process._lets_go = events, False
+        return process
 
-    async def output(self) -> AsyncGenerator[Output, None]:
-        """Yields output as it comes, until the command ends. A second call continues the first."""
-        while self.exit is None:
-            event = await self._next_event()
-            missing = event.offset - self._output_offset
-            self._output_offset = event.offset
-            if missing:
-                # The next read attaches again, after the gap.
-                await self._events.aclose()
-                raise errors.DataLossError(
-                    f"{missing} bytes of output were lost while the connection was broken",
-                    "OUTPUT_LOST",
-                )
-            if event.HasField("exit"):
-                self.exit = Exit(event.exit.code, event.exit.signal or None, event.exit.timed_out)
-                await self._events.aclose()
-            elif data := event.stdout or event.stderr:
-                self._output_offset += len(data)
-                yield Output("stdout" if event.stdout else "stderr", data)
+    async def output(
+        self, *, follow: bool = True, on_gap: Callable[[int], object] | None = None
+    ) -> AsyncGenerator[Output, None]:
+        """Yields output as it comes, until the command ends. A second call continues the first.
+
+        Without `follow` it stops at what has been written so far. Where output is no longer kept,
+        `on_gap` gets the number of bytes lost. Without one, that raises `DataLossError`.
+        """
+        end = math.inf if follow else (await self.info()).output_bytes
+        self._reading = reading = object()
+        try:
+            while not self._is_read_out and self.offset < end:
+                event, self._after_gap = self._after_gap or await self._next_event(), None
+                if lost := event.offset - self.offset:
+                    self.offset, self._after_gap = event.offset, event
+                    if on_gap is None:
+                        raise errors.DataLossError(
+                            f"{lost} bytes of output are no longer kept; read again for the rest",
+                            "OUTPUT_LOST",
+                        )
+                    on_gap(lost)
+                elif event.HasField("exit"):
+                    self.exit, self._is_read_out = to_exit(event.exit), True
+                elif data := event.stdout or event.stderr:
+                    self.offset += len(data)
+                    yield Output("stdout" if event.stdout else "stderr", data, event.offset)
+        finally:
+            # An abandoned generator may be closed late, when the next one is reading already.
+            if self._reading is reading:
+                self._reading = None
+                # A stream that stayed open and unread would hold a detached command back.
+                if self._is_read_out or self._lets_go:
+                    await self.disconnect()
+
+    async def disconnect(self) -> None:
+        """Stops reading, and leaves the command running. A later read continues from `offset`."""
+        events, self._events = self._events, None
+        if events:
+            await events.aclose()
+
+    async def info(self) -> ProcessInfo:
+        """Describes the command as it is now."""
+        request = pb.GetProcessRequest(**self._names)
+        return ProcessInfo.from_message(await _ask(self._transport, "GetProcess", request))
+
+    async def wait(self, timeout: float | None = None) -> Exit | None:
+        """Returns how the command ended, or None if it still runs after `timeout` seconds.
+
+        If nothing is reading the output of a command started here, that becomes detached.
+        """
+        if self.exit is None:
+            request = build(pb.WaitProcessRequest, **self._names, timeout=to_duration(timeout))
+            if self._events and not self._reading:
+                request.detach = self._lets_go = True
+                await self.disconnect()
+            ended = ProcessInfo.from_message(await _ask(self._transport, "WaitProcess", request))
+            self.exit = self.exit or ended.exit
+        return self.exit
+
+    async def resize(self, columns: int, rows: int) -> None:
+        """Changes the size of the command's terminal."""
+        terminal = build(pb.Terminal, columns=columns, rows=rows)
+        request = pb.ResizeProcessTerminalRequest(**self._names, terminal=terminal)
+        await _ask(self._transport, "ResizeProcessTerminal", request)
+
+    async def kill(self) -> None:
+        """Ends the command and all of its descendants."""
+        await self.signal(_SIGKILL)
 
     async def write(self, data: bytes | str) -> bool:
         """Returns when the command has taken the data, or False if its input is closed."""
@@ -119,6 +156,7 @@ class AsyncProcess:
         *,
         on_stdout: Callable[[bytes], object] | None = None,
         on_stderr: Callable[[bytes], object] | None = None,
+        on_gap: Callable[[int], object] | None = None,
     ) -> Result:
         """Reads the rest of the output, while it writes `stdin`, if given, and closes it."""
         captured = {"stdout": bytearray(), "stderr": bytearray()}
@@ -126,7 +164,7 @@ class AsyncProcess:
         failures: list[Exception] = []
         feeding = stdin is not None and self._transport.alongside(self._feed(stdin, failures))
         try:
-            async with aclosing(self.output()) as pieces:
+            async with aclosing(self.output(on_gap=on_gap)) as pieces:
                 async for piece in pieces:
                     if sink := sinks[piece.stream]:
                         sink(piece.data)
@@ -139,7 +177,7 @@ class AsyncProcess:
                             "OUTPUT_TOO_LARGE",
                         )
         finally:
-            await self._events.aclose()
+            await self.disconnect()
             if feeding:
                 feeding()
         if failures:
@@ -154,22 +192,23 @@ class AsyncProcess:
     async def _next_event(self) -> pb.ProcessEvent:
         while True:
             try:
-                return await anext(self._events)
+                if self._events:
+                    return await anext(self._events)
             except StopAsyncIteration:
                 pass
             except errors.SkerryError as error:
                 if not _is_outage(error):
                     raise
-            request = pb.AttachProcessRequest(**self._names, offset=self._output_offset)
+            request = pb.AttachProcessRequest(
+                **self._names, offset=self.offset, passive=self._is_passive
+            )
             _, self._events = await _open(self._transport, "AttachProcess", request)
 
     async def _write(self, data: bytes, close: bool) -> bool:
         request = pb.WriteProcessStdinRequest(
-            **self._names, data=data, offset=self._stdin_offset, close=close
+            **self._names, data=data, writer=self._writer, offset=self._stdin_offset, close=close
         )
-        response = await self._transport.repeating(
-            lambda: self._transport.call("WriteProcessStdin", request), _is_outage
-        )
+        response = await _ask(self._transport, "WriteProcessStdin", request)
         self._stdin_offset = response.offset
         return not response.closed
 
@@ -185,7 +224,7 @@ class AsyncProcess:
             if self.exit is None:
                 failures.append(error)
                 with suppress(errors.SkerryError):
-                    await self.signal(_SIGKILL)
+                    await self.kill()
 
 
 class Process:
@@ -200,12 +239,37 @@ class Process:
     write = blocking(AsyncProcess.write)
     close_stdin = blocking(AsyncProcess.close_stdin)
     signal = blocking(AsyncProcess.signal)
+    kill = blocking(AsyncProcess.kill)
     communicate = blocking(AsyncProcess.communicate)
+    disconnect = blocking(AsyncProcess.disconnect)
+    info = blocking(AsyncProcess.info)
+    wait = blocking(AsyncProcess.wait)
+    resize = blocking(AsyncProcess.resize)
+
+    @property
+    def offset(self) -> int:
+        """How far the output has been read, which is where another client would continue."""
+        return self._inner.offset
 
     @property
     def exit(self) -> Exit | None:
-        """Set once the output has been read to its end."""
+        """Set once the output has been read to its end, or `wait` has seen the end."""
         return self._inner.exit
+
+
+def to_duration(timeout: float | None) -> timedelta | None:
+    if timeout is None:
+        return None
+    if not 0 <= timeout <= limits.MAX_TIMEOUT_SECONDS:
+        raise errors.InvalidArgumentError(
+            f"timeout cannot be {timeout}; give up to {limits.MAX_TIMEOUT_SECONDS} seconds, or "
+            "none for no limit"
+        )
+    return timedelta(microseconds=math.ceil(timeout * 1e6))
+
+
+async def _ask(transport: Transport, method: str, request: Message) -> Any:
+    return await transport.repeating(lambda: transport.call(method, request), _is_outage)
 
 
 async def _open(

@@ -1,11 +1,10 @@
 """A sandbox, and running commands in it."""
 
-import math
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any, Self
 
 from skerry import limits, timers
@@ -15,13 +14,12 @@ from skerry.checkpoints import Checkpoint, reference
 from skerry.errors import InvalidArgumentError, NotFoundError, SkerryError, quoted
 from skerry.files import AsyncFiles
 from skerry.ports import AsyncPorts
-from skerry.process import AsyncProcess, Result, Stdin
-from skerry.processes import AsyncProcesses
+from skerry.process import AsyncProcess, Stdin
+from skerry.processes import AsyncProcesses, run_request
+from skerry.results import Result
 from skerry.timers import Idle, Schedule
-from skerry.v1 import checkpoint_pb2, process_pb2, sandbox_pb2
+from skerry.v1 import checkpoint_pb2, sandbox_pb2
 from skerry.volumes import Mount
-
-_SIGKILL = 9
 
 
 @dataclass(frozen=True)
@@ -104,6 +102,7 @@ class AsyncSandbox:
         user: str | None = None,
         timeout: float | None = None,
         stdin: Stdin | None = None,
+        terminal: tuple[int, int] | None = None,
         on_stdout: Callable[[bytes], object] | None = None,
         on_stderr: Callable[[bytes], object] | None = None,
     ) -> Result:
@@ -115,7 +114,7 @@ class AsyncSandbox:
         """
         data = stdin.encode() if isinstance(stdin, str) else stdin or b""
         is_short = isinstance(data, bytes) and len(data) <= limits.MAX_STDIN_CHUNK_BYTES
-        request = self._request(command, env, cwd, user, timeout)
+        request = run_request(self.id, command, env, cwd, user, timeout, terminal)
         if is_short and isinstance(data, bytes):
             request.stdin = data
         request.keep_stdin_open = not is_short
@@ -128,7 +127,7 @@ class AsyncSandbox:
             # A signal would wake a sandbox that was just suspended, to kill what that had saved.
             if getattr(error, "reason", "") != "SANDBOX_NOT_RUNNING":
                 with suppress(SkerryError):
-                    await process.signal(_SIGKILL)
+                    await process.kill()
             raise
 
     async def start(
@@ -140,12 +139,16 @@ class AsyncSandbox:
         user: str | None = None,
         timeout: float | None = None,
         stdin: bool = True,
+        terminal: tuple[int, int] | None = None,
+        name: str | None = None,
+        detached: bool = False,
     ) -> AsyncProcess:
         """Starts a command as `run` does, and returns at once, with its input open unless told.
 
-        The command is held back while its output is not being read.
+        The command is held back while its output is not being read, unless it is `detached`.
+        `terminal` gives it one of so many columns and rows. A `name` works wherever its id does.
         """
-        request = self._request(command, env, cwd, user, timeout)
+        request = run_request(self.id, command, env, cwd, user, timeout, terminal, name, detached)
         request.keep_stdin_open = stdin
         return await AsyncProcess.start(self._transport, request)
 
@@ -304,27 +307,3 @@ class AsyncSandbox:
         message = await self._transport.call_repeating("UpdateSandbox", request)
         self.info = SandboxInfo.from_message(message)
         return self.info
-
-    def _request(
-        self,
-        command: str | Sequence[str],
-        env: Mapping[str, str] | None,
-        cwd: str | None,
-        user: str | None,
-        timeout: float | None,
-    ) -> process_pb2.RunProcessRequest:
-        if timeout is not None and not 0 < timeout <= limits.MAX_TIMEOUT_SECONDS:
-            raise InvalidArgumentError(
-                f"timeout cannot be {timeout}; give more than 0 and up to "
-                f"{limits.MAX_TIMEOUT_SECONDS} seconds, or none for no limit"
-            )
-        return build(
-            process_pb2.RunProcessRequest,
-            sandbox=self.id,
-            **{"shell" if isinstance(command, str) else "argv": command},
-            env=env and dict(env),
-            cwd=cwd,
-            user=user,
-            timeout=timeout and timedelta(microseconds=math.ceil(timeout * 1e6)),
-            request_id=str(uuid.uuid4()),
-        )

@@ -59,7 +59,7 @@ headers = st.fixed_dictionaries(
 @given(headers, st.binary(), st.integers(0, 100))
 def test_any_header_is_an_event_that_moves_forward_or_a_protocol_error(header, payload, offset):
     try:
-        event = parse_event(Frame(header, payload), "prc-1", offset)
+        event = parse_event(Frame(header, payload), "prc-" + "a" * 20, offset)
     except ProtocolError:
         return
     assert event.offset >= offset

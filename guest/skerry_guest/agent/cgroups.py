@@ -7,6 +7,8 @@ from pathlib import Path
 
 _ROOT = "/sys/fs/cgroup/skerry"
 _AGENT = f"{_ROOT}-agent"
+# For the kernel's threads and the agent's, which a fork bomb would otherwise leave without any.
+_RESERVED_PIDS = 256
 
 
 class Cgroups:
@@ -16,6 +18,12 @@ class Cgroups:
         self._home = os.open(f"{_AGENT}/cgroup.procs", os.O_WRONLY)
         os.write(self._home, b"0")
         self._lingering: set[str] = set()
+        # A kernel that lacks the controller still boots.
+        with suppress(OSError):
+            limits = (Path("/proc/sys/kernel", name) for name in ("threads-max", "pid_max"))
+            pids = min(int(limit.read_bytes()) for limit in limits) - _RESERVED_PIDS
+            _write(f"{_ROOT}/../cgroup.subtree_control", b"+pids")
+            _write(f"{_ROOT}/pids.max", b"%d" % pids)
 
     @contextmanager
     def entered(self, name: str) -> Iterator[None]:

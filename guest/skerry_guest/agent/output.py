@@ -33,28 +33,43 @@ class OutputLog:
 
     def __init__(self) -> None:
         self.end = 0
+        self._retained_bytes = RETAINED_BYTES
         self.cursors: set[Cursor] = set()
         self._chunks: deque[Chunk] = deque()
 
     @property
+    def start(self) -> int:
+        return self._chunks[0].offset if self._chunks else self.end
+
+    @property
     def footprint_bytes(self) -> int:
-        start = self._chunks[0].offset if self._chunks else self.end
-        return self.end - start + len(self._chunks) * _CHUNK_OVERHEAD_BYTES
+        return self.end - self.start + len(self._chunks) * _CHUNK_OVERHEAD_BYTES
 
     @property
     def is_full(self) -> bool:
         unread = self.end - self._slowest()
-        return unread >= WINDOW_BYTES or (unread > 0 and self.footprint_bytes > 2 * RETAINED_BYTES)
+        return unread >= WINDOW_BYTES or (
+            unread > 0 and self.footprint_bytes > 2 * self._retained_bytes
+        )
+
+    def retain(self, size_bytes: int) -> None:
+        self._retained_bytes = size_bytes
+        self.trim()
 
     def append(self, stream: str, data: bytes) -> None:
         last = self._chunks[-1] if self._chunks else None
-        if last and last.stream == stream and len(last.data) + len(data) <= CHUNK_BYTES:
+        # A chunk goes as a whole, so it must be a small part of what is kept.
+        room = min(CHUNK_BYTES, self._retained_bytes // 4)
+        if last and last.stream == stream and len(last.data) + len(data) <= room:
             last.data += data
         else:
             self._chunks.append(Chunk(stream, self.end, bytearray(data)))
         self.end += len(data)
+        self.trim()
+
+    def trim(self) -> None:
         slowest = self._slowest()
-        while self.footprint_bytes > RETAINED_BYTES and self._chunks[0].end <= slowest:
+        while self.footprint_bytes > self._retained_bytes and self._chunks[0].end <= slowest:
             self._chunks.popleft()
 
     def read(self, offset: int) -> Chunk | None:

@@ -7,14 +7,12 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Coroutine
-from contextlib import aclosing, suppress
+from contextlib import suppress
 
 from skerry_guest import protocol
 from skerry_guest.agent import cgroups, connections, files, identity, network, ports, trust, volumes
 from skerry_guest.agent.cgroups import Cgroups
-from skerry_guest.agent.process import Process
-from skerry_guest.agent.spawn import Command
+from skerry_guest.agent.commands import Commands
 from skerry_guest.agent.table import ProcessTable
 from skerry_guest.protocol import Connection, Frame, Refusal
 
@@ -29,8 +27,8 @@ class Agent:
         self._env: dict[str, str] = {}
         self._trust_env: dict[str, str] = {}
         self._max_write_bytes = sys.maxsize
-        self._tasks: set[asyncio.Task[object]] = set()
         self._calls: dict[str, protocol.Call] = {
+            **Commands(self._processes, lambda: self._trust_env | self._env).calls,
             **files.CALLS,
             **ports.CALLS,
             **volumes.CALLS,
@@ -39,10 +37,6 @@ class Agent:
             "env": self._set_env,
             "flush": self._flush,
             "idle": self._say_how_idle,
-            "run": self._run,
-            "attach": self._attach,
-            "write": self._write,
-            "signal": self._signal,
         }
 
     async def serve(self, listener: socket.socket) -> None:
@@ -117,42 +111,3 @@ class Agent:
     async def _say_how_idle(self, request: Frame, connection: Connection) -> None:
         since = time.monotonic() - self._processes.last_exit
         await connection.send({"seconds": 0 if cgroups.has_processes() else int(since)})
-
-    async def _run(self, request: Frame, connection: Connection) -> None:
-        id = request.header["process"]
-        if id not in self._processes:
-            command = Command(**request.header["command"])
-            process = self._processes.start(id, command, self._trust_env | self._env)
-            close = not request.header["keep_stdin_open"]
-            self._in_background(process.write_stdin(request.payload, 0, close))
-        await self._attach(request, connection)
-
-    async def _attach(self, request: Frame, connection: Connection) -> None:
-        process = self._processes.get(request.header["process"])
-        relay = asyncio.create_task(_relay(process, request.header["offset"], connection))
-        # Without this, a reader that left a silent process would never be noticed.
-        departure = asyncio.create_task(connection.peer_left())
-        await asyncio.wait((relay, departure), return_when=asyncio.FIRST_COMPLETED)
-        departure.cancel()
-        if not relay.cancel():
-            relay.result()
-
-    async def _write(self, request: Frame, connection: Connection) -> None:
-        process = self._processes.get(request.header["process"])
-        offset, close = request.header["offset"], request.header["close"]
-        await connection.send(await process.write_stdin(request.payload, offset, close))
-
-    async def _signal(self, request: Frame, connection: Connection) -> None:
-        self._processes.get(request.header["process"]).send_signal(request.header["signal"])
-        await connection.send({})
-
-    def _in_background(self, work: Coroutine[None, None, object]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-
-async def _relay(process: Process, offset: int, connection: Connection) -> None:
-    async with aclosing(process.follow(offset)) as frames:
-        async for frame in frames:
-            await connection.send(frame.header, frame.payload)

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from skerry_guest.agent import accounts
+from skerry_guest.agent.terminal import Terminal, take_control
 from skerry_guest.protocol import Refusal
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -20,21 +21,34 @@ class Command:
     cwd: str = ""
     user: str = ""
     timeout_seconds: float = 0
+    name: str = ""
+    detached: bool = False
+    login_shell: bool = False
+    # Columns and rows.
+    terminal: list[int] | None = None
 
 
 @dataclass(frozen=True)
 class Child:
-    """A started process and the agent's non-blocking ends of its three pipes."""
+    """A started process, and the agent's non-blocking ends of its input and its outputs."""
 
     handle: subprocess.Popen[bytes]
     stdin: int
-    stdout: int
-    stderr: int
+    outputs: dict[int, str]
+    terminal: Terminal | None
+    argv: list[str]
+    user: str
+    cwd: str
 
 
 def spawn(command: Command, sandbox_env: dict[str, str]) -> Child:
     account = accounts.find(command.user or "root")
-    argv = command.argv or [_shell(), "-c", command.shell]
+    if command.login_shell:
+        program = _own_shell(account)
+        argv = [f"-{program.rpartition('/')[2]}"]
+    else:
+        argv = command.argv or [_shell(), "-c", command.shell]
+        program = argv[0]
     home = account.home if os.access(account.home, os.X_OK) else "/"
     cwd = command.cwd if command.cwd.startswith("/") else f"{home}/{command.cwd}"
     env = {
@@ -44,44 +58,61 @@ def spawn(command: Command, sandbox_env: dict[str, str]) -> Child:
         "USER": account.name,
         "LOGNAME": account.name,
         "SHELL": account.shell,
+        **({"TERM": "xterm-256color"} if command.terminal else {}),
         **sandbox_env,
         **command.env,
     }
     # Naming any identity makes subprocess use fork where it could use vfork.
     is_root = account.uid == account.gid == 0
     with ExitStack() as theirs, ExitStack() as ours:
-        pipes = []
-        for child_reads in (True, False, False):
-            read_end, write_end = os.pipe()
-            child_end, agent_end = (read_end, write_end) if child_reads else (write_end, read_end)
-            theirs.callback(os.close, child_end)
+        terminal = None
+        if command.terminal:
+            terminal = Terminal(*command.terminal)
+            ours.callback(terminal.close)
+        child_ends, agent_ends = [], []
+        for child_reads in (True, False) if terminal else (True, False, False):
+            if terminal:
+                child_end, agent_end = terminal.inner, os.dup(terminal.outer)
+            else:
+                child_end, agent_end = os.pipe()[:: 1 if child_reads else -1]
+                theirs.callback(os.close, child_end)
             ours.callback(os.close, agent_end)
             os.set_blocking(agent_end, False)
             if not is_root:
                 # Opening /dev/stdout checks the pipe's owner.
-                os.fchown(child_end, account.uid, account.gid)
-            pipes.append((child_end, agent_end))
+                os.fchown(child_end, account.uid, -1 if terminal else account.gid)
+            child_ends.append(child_end)
+            agent_ends.append(agent_end)
         try:
             handle = subprocess.Popen(
                 argv,
-                stdin=pipes[0][0],
-                stdout=pipes[1][0],
-                stderr=pipes[2][0],
+                executable=program,
+                stdin=child_ends[0],
+                stdout=child_ends[1],
+                stderr=child_ends[-1],
                 cwd=cwd,
                 env=env,
                 start_new_session=True,
+                preexec_fn=take_control if terminal else None,
                 user=None if is_root else account.uid,
                 group=None if is_root else account.gid,
                 extra_groups=None if is_root else account.groups,
             )
         except OSError as error:
-            raise _explain(error, argv[0], cwd) from None
+            raise _explain(error, program, cwd) from None
         ours.pop_all()
-    return Child(handle, *(agent_end for _, agent_end in pipes))
+    outputs = dict(zip(agent_ends[1:], ("stdout", "stderr"), strict=False))
+    return Child(handle, agent_ends[0], outputs, terminal, argv, account.name, cwd)
 
 
 def _shell() -> str:
     return "/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
+
+
+def _own_shell(account: accounts.Account) -> str:
+    """Images often give their user a shell that only turns logins away."""
+    works = os.access(account.shell, os.X_OK) and not account.shell.endswith(("nologin", "false"))
+    return account.shell if works else _shell()
 
 
 def _explain(error: OSError, program: str, cwd: str) -> Exception:

@@ -1,59 +1,89 @@
-"""run and exec, which behave like the command that they run: same streams, signals and status."""
+"""run, exec and shell, which behave like what they run: same streams, signals and status."""
 
 import os
-import select
-import signal
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
-from typing import Annotated
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import typer
 
-from skerry import Client, Process, Sandbox, SkerryError, limits
-from skerry.cli import audit, options
+from skerry import Client, Process, Sandbox
+from skerry.cli import audit, options, streams, terminal
 from skerry.cli.creating import Creation
-from skerry.cli.output import complain
-
-# As timeout(1) and the shell have them.
-TIMED_OUT = 124
-SKERRY_FAILED = 125
-_STATUS_BY_REASON = {"PROGRAM_NOT_EXECUTABLE": 126, "PROGRAM_NOT_FOUND": 127}
-_SIGKILL, _SIGPIPE = 9, 13
 
 app = typer.Typer()
 
 Command = Annotated[list[str], typer.Argument(metavar="-- CMD...", help="What to run.")]
 Shell = Annotated[bool, typer.Option("--shell", "-s", help="CMD is a line for the guest's shell.")]
-Cwd = Annotated[str | None, typer.Option("--cwd", "-w", help="The working folder. [default: ~]")]
-User = Annotated[str | None, typer.Option("--user", "-u", help="A name or uid. [default: root]")]
+Cwd = Annotated[
+    str | None,
+    typer.Option("--cwd", "-w", help="The working folder. [default: the template's, or ~]"),
+]
+User = Annotated[
+    str | None,
+    typer.Option("--user", "-u", help="USER[:GROUP]. [default: the template's, or root]"),
+]
 Timeout = Annotated[
     str | None, typer.Option(metavar="TIME", help="Kill CMD and its children after, say, 5m.")
 ]
 NoStdin = Annotated[bool, typer.Option("--no-stdin", "-n", help="Give CMD no input.")]
+Tty = Annotated[bool, typer.Option("--tty", "-t", help="Run CMD in a terminal.")]
+
+
+@dataclass(frozen=True)
+class _Launch:
+    command: Command
+    shell: Shell = False
+    cwd: Cwd = None
+    user: User = None
+    timeout: Timeout = None
+    no_stdin: NoStdin = False
+    tty: Tty = False
+
+    def plan(self, env: list[str] | None) -> dict[str, Any]:
+        """The arguments of `start`, checked before any sandbox is made for them."""
+        return {
+            "command": " ".join(self.command) if self.shell else self.command,
+            "env": (terminal.own_type() if self.tty else {}) | options.parse_env(env),
+            "cwd": self.cwd,
+            "user": self.user,
+            "timeout": options.parse_duration("--timeout", self.timeout) or None,
+            "terminal": terminal.own_size() if self.tty else None,
+        }
+
+    def run_in(
+        self,
+        open_sandbox: Callable[[], AbstractContextManager[Sandbox]],
+        env: list[str] | None = None,
+        name: str | None = None,
+    ) -> int:
+        signals = streams.Signals()
+        with streams.failing_apart():
+            plan, has_input = self.plan(env), not self.no_stdin and streams.can_read_stdin()
+            with open_sandbox() as sandbox:
+                if signals.received:
+                    return 128 + signals.received[0]
+                process = sandbox.start(**plan, stdin=has_input, name=name)
+                return _see_through(process, signals, has_input, self.tty, plan["timeout"])
+
+
+@dataclass(frozen=True)
+class _Run(Creation, _Launch):
+    pass
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
-@options.taking(Creation)
-def run(
-    creation: Creation,
-    command: Command,
-    shell: Shell = False,
-    cwd: Cwd = None,
-    user: User = None,
-    timeout: Timeout = None,
-    no_stdin: NoStdin = False,
-) -> None:
+@options.taking(_Run)
+def run(asked: _Run) -> None:
     """Create a sandbox, run a command in it, and delete it. Exits with the command's status."""
     made: list[Sandbox] = []
 
     def create() -> Sandbox:
-        made.append(creation.create())
+        made.append(asked.create())
         return made[0]
 
-    status = _run_in(create, command, shell, None, cwd, user, timeout, no_stdin)
+    status = asked.run_in(create)
     if status and made:
         # The sandbox is deleted by now, which is when its last records are stored.
         audit.explain_refusals(made[0].id)
@@ -61,144 +91,50 @@ def run(
 
 
 @app.command(name="exec")
+@options.taking(_Launch)
 def exec_(
+    launch: _Launch,
     sandbox: options.SandboxName,
-    command: Command,
     env: options.Env = None,
-    shell: Shell = False,
-    cwd: Cwd = None,
-    user: User = None,
-    timeout: Timeout = None,
-    no_stdin: NoStdin = False,
+    name: options.Name = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Leave CMD running, and print its id.")
+    ] = False,
 ) -> None:
     """Run a command in a sandbox. Exits with the command's status."""
-    status = _run_in(
-        lambda: nullcontext(Client().get(sandbox)),
-        command,
-        shell,
-        env,
-        cwd,
-        user,
-        timeout,
-        no_stdin,
-    )
-    raise typer.Exit(status)
+    if not detach:
+        raise typer.Exit(launch.run_in(lambda: nullcontext(Client().get(sandbox)), env, name))
+    with streams.failing_apart():
+        plan, found = launch.plan(env), Client().get(sandbox)
+        print(found.start(**plan, stdin=not launch.no_stdin, name=name, detached=True).id)
 
 
-def _run_in(
-    open_sandbox: Callable[[], AbstractContextManager[Sandbox]],
-    command: list[str],
-    shell: bool,
-    env: list[str] | None,
-    cwd: str | None,
-    user: str | None,
-    timeout: str | None,
-    no_stdin: bool,
+@app.command()
+def shell(
+    sandbox: options.SandboxName, env: options.Env = None, cwd: Cwd = None, user: User = None
+) -> None:
+    """Log in to a sandbox, as with ssh. Enter, ~ and . hangs up."""
+    signals, has_input = streams.Signals(), streams.can_read_stdin()
+    # As with ssh, commands that are piped in are run without a terminal.
+    tty = has_input and os.isatty(0)
+    with streams.failing_apart():
+        variables = (terminal.own_type() if tty else {}) | options.parse_env(env)
+        size = terminal.own_size() if tty else None
+        processes = Client().get(sandbox).processes
+        process = processes.shell(terminal=size, env=variables, cwd=cwd, user=user)
+        if not has_input:
+            process.close_stdin()
+        raise typer.Exit(_see_through(process, signals, has_input, tty))
+
+
+def _see_through(
+    process: Process,
+    signals: streams.Signals,
+    has_input: bool,
+    tty: bool,
+    timeout_seconds: float | None = None,
 ) -> int:
-    signals = _Signals()
-    try:
-        seconds, variables = options.parse_duration("--timeout", timeout), options.parse_env(env)
-        has_input = not no_stdin and _can_read_stdin()
-        with open_sandbox() as sandbox:
-            if signals.received:
-                return 128 + signals.received[0]
-            process = sandbox.start(
-                " ".join(command) if shell else command,
-                env=variables,
-                cwd=cwd,
-                user=user,
-                timeout=seconds or None,
-                stdin=has_input,
-            )
-            signals.forward_to(process)
-            status = _relay(process, has_input, seconds)
-    except SkerryError as error:
-        complain(error)
-        status = _STATUS_BY_REASON.get(error.reason, SKERRY_FAILED)
-    return status
-
-
-def _relay(process: Process, has_input: bool, timeout_seconds: float | None) -> int:
-    try:
-        result = process.communicate(
-            _read_stdin() if has_input else None,
-            on_stdout=partial(_write, 1),
-            on_stderr=partial(_write, 2),
-        )
-    except OSError as error:
-        with suppress(SkerryError):
-            process.signal(_SIGKILL)
-        if isinstance(error, BrokenPipeError):
-            return 128 + _SIGPIPE
-        raise SkerryError(f"cannot pass on the command's input or output: {error}") from None
-    if result.timed_out:
-        complain(f"the command was killed after its timeout of {timeout_seconds:g} s")
-        return TIMED_OUT
-    return result.exit_code
-
-
-class _Signals:
-    """Passes signals on, so that the command ends and its sandbox is deleted in the usual way.
-
-    The second one kills the command, and the third ends this program whatever it is waiting for.
-    """
-
-    def __init__(self) -> None:
-        self.received: list[int] = []
-        self._process: Process | None = None
-        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-            number = getattr(signal, name, None)
-            if number and signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._on_signal)
-
-    def forward_to(self, process: Process) -> None:
-        self._process = process
-        if self.received:
-            self._forward(process)
-
-    def _on_signal(self, number: int, _: object) -> None:
-        self.received.append(number)
-        if len(self.received) > 2:
-            os._exit(128 + number)
-        # The handler has interrupted a gRPC call, so it must not make one on the same thread.
-        if self._process:
-            threading.Thread(target=self._forward, args=(self._process,), daemon=True).start()
-        else:
-            os.write(2, b"skerry: interrupted; waiting to clean up\n")
-
-    def _forward(self, process: Process) -> None:
-        with suppress(SkerryError):
-            process.signal(self.received[0] if len(self.received) == 1 else _SIGKILL)
-
-
-def _can_read_stdin() -> bool:
-    """Reading the terminal from the background would stop this program."""
-    if sys.stdin is None:
-        return False
-    try:
-        os.read(0, 0)
-        return not (os.isatty(0) and hasattr(os, "tcgetpgrp")) or os.tcgetpgrp(0) == os.getpgrp()
-    except OSError:
-        return False
-
-
-def _read_stdin() -> Iterator[bytes]:
-    """Unbuffered, because a thread that holds the buffer's lock would abort Python's exit."""
-    while True:
-        try:
-            data = os.read(0, limits.MAX_STDIN_CHUNK_BYTES)
-        except BlockingIOError:
-            select.select([0], [], [])
-            continue
-        if not data:
-            return
-        yield data
-
-
-def _write(descriptor: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:
-            select.select([], [descriptor], [])
+    signals.forward_to(process)
+    if tty and has_input and os.isatty(0):
+        return terminal.interact(process, hangs_up=True)
+    return streams.relay(process, has_input, timeout_seconds)

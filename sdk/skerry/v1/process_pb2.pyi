@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
@@ -20,8 +21,112 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class Process(_message.Message):
+    """A command in a sandbox. Every field is output only."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    ARGV_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    CWD_FIELD_NUMBER: _builtins.int
+    DETACHED_FIELD_NUMBER: _builtins.int
+    TERMINAL_FIELD_NUMBER: _builtins.int
+    STDIN_OPEN_FIELD_NUMBER: _builtins.int
+    RETAINED_OFFSET_FIELD_NUMBER: _builtins.int
+    OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
+    EXIT_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Names the process in other calls."""
+    name: _builtins.str
+    """The name that it was given, if any."""
+    pid: _builtins.int
+    """Its process id in the guest."""
+    user: _builtins.str
+    """Who runs it."""
+    cwd: _builtins.str
+    """The folder in which it began, cut after 1024 characters."""
+    detached: _builtins.bool
+    """Whether it runs on when it has no reader."""
+    stdin_open: _builtins.bool
+    """Whether its standard input still takes writes."""
+    retained_offset: _builtins.int
+    """The offset of the oldest output that is still kept."""
+    output_bytes: _builtins.int
+    """How many bytes of output it has written, which is the offset of the next."""
+    @_builtins.property
+    def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The program and its arguments as they were run, cut after 1024 characters in all."""
+
+    @_builtins.property
+    def terminal(self) -> Global___Terminal:
+        """The size of its terminal, if it has one."""
+
+    @_builtins.property
+    def start_time(self) -> _timestamp_pb2.Timestamp:
+        """When it began, by the guest's clock."""
+
+    @_builtins.property
+    def exit(self) -> Global___ProcessEvent.Exit:
+        """How it ended. Absent while it runs."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        argv: _abc.Iterable[_builtins.str] | None = ...,
+        user: _builtins.str = ...,
+        cwd: _builtins.str = ...,
+        detached: _builtins.bool = ...,
+        terminal: Global___Terminal | None = ...,
+        stdin_open: _builtins.bool = ...,
+        retained_offset: _builtins.int = ...,
+        output_bytes: _builtins.int = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
+        exit: Global___ProcessEvent.Exit | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "start_time", b"start_time", "terminal", b"terminal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "detached", b"detached", "exit", b"exit", "id", b"id", "name", b"name", "output_bytes", b"output_bytes", "pid", b"pid", "retained_offset", b"retained_offset", "start_time", b"start_time", "stdin_open", b"stdin_open", "terminal", b"terminal", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Process: _TypeAlias = Process  # noqa: Y015
+
+@_typing.final
+class Terminal(_message.Message):
+    """The size of a terminal, in characters."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    columns: _builtins.int
+    """From 1 to 65535. The default is 80."""
+    rows: _builtins.int
+    """From 1 to 65535. The default is 24."""
+    def __init__(
+        self,
+        *,
+        columns: _builtins.int = ...,
+        rows: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Terminal: _TypeAlias = Terminal  # noqa: Y015
+
+@_typing.final
 class RunProcessRequest(_message.Message):
-    """The request of RunProcess."""
+    """The request of RunProcess and of StartProcess."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -55,6 +160,10 @@ class RunProcessRequest(_message.Message):
     STDIN_FIELD_NUMBER: _builtins.int
     KEEP_STDIN_OPEN_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    DETACHED_FIELD_NUMBER: _builtins.int
+    TERMINAL_FIELD_NUMBER: _builtins.int
+    LOGIN_SHELL_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     shell: _builtins.str
@@ -62,16 +171,24 @@ class RunProcessRequest(_message.Message):
     cwd: _builtins.str
     """The working folder. It defaults to the user's home, and a relative one starts there."""
     user: _builtins.str
-    """A user's name or uid. The default is root."""
+    """A name or uid, and after a colon any group or gid. The default is the sandbox's user, or root."""
     stdin: _builtins.bytes
     """The first bytes of standard input, up to 1 MiB."""
     keep_stdin_open: _builtins.bool
     """Leaves standard input open for WriteProcessStdin. Otherwise it ends after `stdin`."""
     request_id: _builtins.str
     """Optional. A repeat with the same value attaches to the same process and starts no other."""
+    detached: _builtins.bool
+    """Lets it run on whenever it has no reader. Otherwise it waits 30 s for one that was cut off.
+    StartProcess implies this.
+    """
+    login_shell: _builtins.bool
+    """Runs the user's own shell as a login shell."""
+    name: _builtins.str
+    """Optional, and unique among running commands. In place of an id it means the newest that has it."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """A program, looked up in PATH, and its arguments. Give either this or `shell`."""
+        """A program, looked up in PATH, and its arguments. Give this, `shell` or `login_shell`."""
 
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -80,6 +197,10 @@ class RunProcessRequest(_message.Message):
     @_builtins.property
     def timeout(self) -> _duration_pb2.Duration:
         """After this long the command and all of its descendants are killed. The default is no limit."""
+
+    @_builtins.property
+    def terminal(self) -> Global___Terminal:
+        """Runs it in a terminal. All output is then stdout, and the end of input is typed as Ctrl-D."""
 
     def __init__(
         self,
@@ -94,14 +215,142 @@ class RunProcessRequest(_message.Message):
         stdin: _builtins.bytes = ...,
         keep_stdin_open: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        detached: _builtins.bool = ...,
+        terminal: Global___Terminal | None = ...,
+        login_shell: _builtins.bool = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["timeout", b"timeout"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["terminal", b"terminal", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "env", b"env", "keep_stdin_open", b"keep_stdin_open", "request_id", b"request_id", "sandbox", b"sandbox", "shell", b"shell", "stdin", b"stdin", "timeout", b"timeout", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "detached", b"detached", "env", b"env", "keep_stdin_open", b"keep_stdin_open", "login_shell", b"login_shell", "name", b"name", "request_id", b"request_id", "sandbox", b"sandbox", "shell", b"shell", "stdin", b"stdin", "terminal", b"terminal", "timeout", b"timeout", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RunProcessRequest: _TypeAlias = RunProcessRequest  # noqa: Y015
+
+@_typing.final
+class GetProcessRequest(_message.Message):
+    """The request of GetProcess."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    process: _builtins.str
+    """The process's id or name."""
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        process: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["process", b"process", "sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetProcessRequest: _TypeAlias = GetProcessRequest  # noqa: Y015
+
+@_typing.final
+class ListProcessesRequest(_message.Message):
+    """The request of ListProcesses."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    SHOW_ENDED_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    show_ended: _builtins.bool
+    """Also lists the commands that ended lately."""
+    page_size: _builtins.int
+    """At most this many. The default is 100, and the most is 1000."""
+    page_token: _builtins.str
+    """The `next_page_token` of the page before."""
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        show_ended: _builtins.bool = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "sandbox", b"sandbox", "show_ended", b"show_ended"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListProcessesRequest: _TypeAlias = ListProcessesRequest  # noqa: Y015
+
+@_typing.final
+class ListProcessesResponse(_message.Message):
+    """The response of ListProcesses."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROCESSES_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def processes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Process]:
+        """Oldest first."""
+
+    def __init__(
+        self,
+        *,
+        processes: _abc.Iterable[Global___Process] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "processes", b"processes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListProcessesResponse: _TypeAlias = ListProcessesResponse  # noqa: Y015
+
+@_typing.final
+class WaitProcessRequest(_message.Message):
+    """The request of WaitProcess."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    DETACH_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    process: _builtins.str
+    """The process's id or name."""
+    detach: _builtins.bool
+    """Makes the process detached first, for a caller who has given up reading its output."""
+    @_builtins.property
+    def timeout(self) -> _duration_pb2.Duration:
+        """After this long the process is returned as it is, with no exit. The default is no limit."""
+
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        process: _builtins.str = ...,
+        timeout: _duration_pb2.Duration | None = ...,
+        detach: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timeout", b"timeout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detach", b"detach", "process", b"process", "sandbox", b"sandbox", "timeout", b"timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitProcessRequest: _TypeAlias = WaitProcessRequest  # noqa: Y015
 
 @_typing.final
 class AttachProcessRequest(_message.Message):
@@ -112,22 +361,26 @@ class AttachProcessRequest(_message.Message):
     SANDBOX_FIELD_NUMBER: _builtins.int
     PROCESS_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    PASSIVE_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     process: _builtins.str
-    """The id from the process's start event."""
+    """The process's id or name."""
     offset: _builtins.int
     """Where to continue: the last event's offset plus the length of its data."""
+    passive: _builtins.bool
+    """Never holds the process back. A passive reader that falls behind gets a gap instead."""
     def __init__(
         self,
         *,
         sandbox: _builtins.str = ...,
         process: _builtins.str = ...,
         offset: _builtins.int = ...,
+        passive: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "process", b"process", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "passive", b"passive", "process", b"process", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -196,14 +449,15 @@ class ProcessEvent(_message.Message):
     STDOUT_FIELD_NUMBER: _builtins.int
     STDERR_FIELD_NUMBER: _builtins.int
     EXIT_FIELD_NUMBER: _builtins.int
+    LOST_BYTES_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
-    """How many bytes of output, on both streams together, come before this event. A value past the
-    expected one means that the output between is no longer kept.
-    """
+    """How many bytes of output, on both streams together, come before this event."""
     stdout: _builtins.bytes
     """Bytes from standard output."""
     stderr: _builtins.bytes
     """Bytes from standard error."""
+    lost_bytes: _builtins.int
+    """How many bytes just before `offset` this reader has missed, because they are no longer kept."""
     @_builtins.property
     def start(self) -> Global___ProcessEvent.Start:
         """Always the first event."""
@@ -220,10 +474,11 @@ class ProcessEvent(_message.Message):
         stdout: _builtins.bytes = ...,
         stderr: _builtins.bytes = ...,
         exit: Global___ProcessEvent.Exit | None = ...,
+        lost_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "exit", b"exit", "start", b"start", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "exit", b"exit", "offset", b"offset", "start", b"start", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "exit", b"exit", "lost_bytes", b"lost_bytes", "offset", b"offset", "start", b"start", "stderr", b"stderr", "stdout", b"stdout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["start", "stdout", "stderr", "exit"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
@@ -242,16 +497,21 @@ class WriteProcessStdinRequest(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
+    WRITER_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     process: _builtins.str
-    """The id from the process's start event."""
+    """The process's id or name."""
     data: _builtins.bytes
     """Up to 1 MiB."""
     offset: _builtins.int
-    """How many bytes of input come before `data`. With it, a repeated call writes nothing twice."""
+    """How many bytes this writer gave before `data`. With it, a repeated call writes nothing twice."""
     close: _builtins.bool
     """Ends standard input after `data`."""
+    writer: _builtins.str
+    """Any text of up to 128 characters, where several callers write with offsets. Each has its own
+    count, and the request's `stdin` counts for the empty one.
+    """
     def __init__(
         self,
         *,
@@ -260,10 +520,11 @@ class WriteProcessStdinRequest(_message.Message):
         data: _builtins.bytes = ...,
         offset: _builtins.int | None = ...,
         close: _builtins.bool = ...,
+        writer: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "offset", b"offset"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "close", b"close", "data", b"data", "offset", b"offset", "process", b"process", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offset", b"_offset", "close", b"close", "data", b"data", "offset", b"offset", "process", b"process", "sandbox", b"sandbox", "writer", b"writer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__offset: _TypeAlias = _typing.Literal["offset"]  # noqa: Y015
     _WhichOneofArgType__offset: _TypeAlias = _typing.Literal["_offset", b"_offset"]  # noqa: Y015
@@ -280,7 +541,7 @@ class WriteProcessStdinResponse(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     CLOSED_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
-    """How many bytes of input the process has been given in all."""
+    """How many bytes the process has taken from this writer in all."""
     closed: _builtins.bool
     """Whether input has ended: by request, or because the process closed it or exited."""
     def __init__(
@@ -309,7 +570,7 @@ class SignalProcessRequest(_message.Message):
     sandbox: _builtins.str
     """The sandbox's id or name."""
     process: _builtins.str
-    """The id from the process's start event."""
+    """The process's id or name."""
     signal: _builtins.int
     """The signal's number on Linux."""
     def __init__(
@@ -326,3 +587,35 @@ class SignalProcessRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SignalProcessRequest: _TypeAlias = SignalProcessRequest  # noqa: Y015
+
+@_typing.final
+class ResizeProcessTerminalRequest(_message.Message):
+    """The request of ResizeProcessTerminal."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    PROCESS_FIELD_NUMBER: _builtins.int
+    TERMINAL_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    process: _builtins.str
+    """The process's id or name."""
+    @_builtins.property
+    def terminal(self) -> Global___Terminal:
+        """The new size."""
+
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        process: _builtins.str = ...,
+        terminal: Global___Terminal | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["terminal", b"terminal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["process", b"process", "sandbox", b"sandbox", "terminal", b"terminal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResizeProcessTerminalRequest: _TypeAlias = ResizeProcessTerminalRequest  # noqa: Y015

@@ -44,6 +44,26 @@ class ProcessServiceStub:
                 request_serializer=skerry_dot_v1_dot_process__pb2.RunProcessRequest.SerializeToString,
                 response_deserializer=skerry_dot_v1_dot_process__pb2.ProcessEvent.FromString,
                 _registered_method=True)
+        self.StartProcess = channel.unary_unary(
+                '/skerry.v1.ProcessService/StartProcess',
+                request_serializer=skerry_dot_v1_dot_process__pb2.RunProcessRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_process__pb2.Process.FromString,
+                _registered_method=True)
+        self.GetProcess = channel.unary_unary(
+                '/skerry.v1.ProcessService/GetProcess',
+                request_serializer=skerry_dot_v1_dot_process__pb2.GetProcessRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_process__pb2.Process.FromString,
+                _registered_method=True)
+        self.ListProcesses = channel.unary_unary(
+                '/skerry.v1.ProcessService/ListProcesses',
+                request_serializer=skerry_dot_v1_dot_process__pb2.ListProcessesRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_process__pb2.ListProcessesResponse.FromString,
+                _registered_method=True)
+        self.WaitProcess = channel.unary_unary(
+                '/skerry.v1.ProcessService/WaitProcess',
+                request_serializer=skerry_dot_v1_dot_process__pb2.WaitProcessRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_process__pb2.Process.FromString,
+                _registered_method=True)
         self.AttachProcess = channel.unary_stream(
                 '/skerry.v1.ProcessService/AttachProcess',
                 request_serializer=skerry_dot_v1_dot_process__pb2.AttachProcessRequest.SerializeToString,
@@ -59,6 +79,11 @@ class ProcessServiceStub:
                 request_serializer=skerry_dot_v1_dot_process__pb2.SignalProcessRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.ResizeProcessTerminal = channel.unary_unary(
+                '/skerry.v1.ProcessService/ResizeProcessTerminal',
+                request_serializer=skerry_dot_v1_dot_process__pb2.ResizeProcessTerminalRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class ProcessServiceServicer:
@@ -70,6 +95,35 @@ class ProcessServiceServicer:
 
     def RunProcess(self, request, context):
         """Starts a command, and streams its start, its output and its exit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StartProcess(self, request, context):
+        """Starts a command detached, and returns at once.
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetProcess(self, request, context):
+        """Describes a command that is running, or that ended lately.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListProcesses(self, request, context):
+        """Lists the commands that were started through this service, oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WaitProcess(self, request, context):
+        """Returns when a command has ended, or when the timeout has passed. It reads no output.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,6 +150,13 @@ class ProcessServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResizeProcessTerminal(self, request, context):
+        """Changes the size of a command's terminal, which sends SIGWINCH to what runs in it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ProcessServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -103,6 +164,26 @@ def add_ProcessServiceServicer_to_server(servicer, server):
                     servicer.RunProcess,
                     request_deserializer=skerry_dot_v1_dot_process__pb2.RunProcessRequest.FromString,
                     response_serializer=skerry_dot_v1_dot_process__pb2.ProcessEvent.SerializeToString,
+            ),
+            'StartProcess': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartProcess,
+                    request_deserializer=skerry_dot_v1_dot_process__pb2.RunProcessRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_process__pb2.Process.SerializeToString,
+            ),
+            'GetProcess': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetProcess,
+                    request_deserializer=skerry_dot_v1_dot_process__pb2.GetProcessRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_process__pb2.Process.SerializeToString,
+            ),
+            'ListProcesses': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListProcesses,
+                    request_deserializer=skerry_dot_v1_dot_process__pb2.ListProcessesRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_process__pb2.ListProcessesResponse.SerializeToString,
+            ),
+            'WaitProcess': grpc.unary_unary_rpc_method_handler(
+                    servicer.WaitProcess,
+                    request_deserializer=skerry_dot_v1_dot_process__pb2.WaitProcessRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_process__pb2.Process.SerializeToString,
             ),
             'AttachProcess': grpc.unary_stream_rpc_method_handler(
                     servicer.AttachProcess,
@@ -117,6 +198,11 @@ def add_ProcessServiceServicer_to_server(servicer, server):
             'SignalProcess': grpc.unary_unary_rpc_method_handler(
                     servicer.SignalProcess,
                     request_deserializer=skerry_dot_v1_dot_process__pb2.SignalProcessRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'ResizeProcessTerminal': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResizeProcessTerminal,
+                    request_deserializer=skerry_dot_v1_dot_process__pb2.ResizeProcessTerminalRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
     }
@@ -151,6 +237,114 @@ class ProcessService:
             '/skerry.v1.ProcessService/RunProcess',
             skerry_dot_v1_dot_process__pb2.RunProcessRequest.SerializeToString,
             skerry_dot_v1_dot_process__pb2.ProcessEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartProcess(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.ProcessService/StartProcess',
+            skerry_dot_v1_dot_process__pb2.RunProcessRequest.SerializeToString,
+            skerry_dot_v1_dot_process__pb2.Process.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetProcess(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.ProcessService/GetProcess',
+            skerry_dot_v1_dot_process__pb2.GetProcessRequest.SerializeToString,
+            skerry_dot_v1_dot_process__pb2.Process.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListProcesses(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.ProcessService/ListProcesses',
+            skerry_dot_v1_dot_process__pb2.ListProcessesRequest.SerializeToString,
+            skerry_dot_v1_dot_process__pb2.ListProcessesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WaitProcess(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.ProcessService/WaitProcess',
+            skerry_dot_v1_dot_process__pb2.WaitProcessRequest.SerializeToString,
+            skerry_dot_v1_dot_process__pb2.Process.FromString,
             options,
             channel_credentials,
             insecure,
@@ -231,6 +425,33 @@ class ProcessService:
             target,
             '/skerry.v1.ProcessService/SignalProcess',
             skerry_dot_v1_dot_process__pb2.SignalProcessRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResizeProcessTerminal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.ProcessService/ResizeProcessTerminal',
+            skerry_dot_v1_dot_process__pb2.ResizeProcessTerminalRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,

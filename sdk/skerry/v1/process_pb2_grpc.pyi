@@ -40,12 +40,24 @@ class ProcessServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ProcessServiceAsyncStub: ...
     RunProcess: _grpc.UnaryStreamMultiCallable[_process_pb2.RunProcessRequest, _process_pb2.ProcessEvent]
     """Starts a command, and streams its start, its output and its exit."""
+    StartProcess: _grpc.UnaryUnaryMultiCallable[_process_pb2.RunProcessRequest, _process_pb2.Process]
+    """Starts a command detached, and returns at once.
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    """
+    GetProcess: _grpc.UnaryUnaryMultiCallable[_process_pb2.GetProcessRequest, _process_pb2.Process]
+    """Describes a command that is running, or that ended lately."""
+    ListProcesses: _grpc.UnaryUnaryMultiCallable[_process_pb2.ListProcessesRequest, _process_pb2.ListProcessesResponse]
+    """Lists the commands that were started through this service, oldest first."""
+    WaitProcess: _grpc.UnaryUnaryMultiCallable[_process_pb2.WaitProcessRequest, _process_pb2.Process]
+    """Returns when a command has ended, or when the timeout has passed. It reads no output."""
     AttachProcess: _grpc.UnaryStreamMultiCallable[_process_pb2.AttachProcessRequest, _process_pb2.ProcessEvent]
     """Streams the same events for a command that was started earlier, from an offset in its output."""
     WriteProcessStdin: _grpc.UnaryUnaryMultiCallable[_process_pb2.WriteProcessStdinRequest, _process_pb2.WriteProcessStdinResponse]
     """Writes to a command's standard input, and returns when its pipe has taken all of the data."""
     SignalProcess: _grpc.UnaryUnaryMultiCallable[_process_pb2.SignalProcessRequest, _empty_pb2.Empty]
     """Sends a signal to a command's process group. SIGKILL goes to every descendant."""
+    ResizeProcessTerminal: _grpc.UnaryUnaryMultiCallable[_process_pb2.ResizeProcessTerminalRequest, _empty_pb2.Empty]
+    """Changes the size of a command's terminal, which sends SIGWINCH to what runs in it."""
 
 @_typing.type_check_only
 class ProcessServiceAsyncStub(ProcessServiceStub):
@@ -58,12 +70,24 @@ class ProcessServiceAsyncStub(ProcessServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     RunProcess: _aio.UnaryStreamMultiCallable[_process_pb2.RunProcessRequest, _process_pb2.ProcessEvent]  # type: ignore[assignment]
     """Starts a command, and streams its start, its output and its exit."""
+    StartProcess: _aio.UnaryUnaryMultiCallable[_process_pb2.RunProcessRequest, _process_pb2.Process]  # type: ignore[assignment]
+    """Starts a command detached, and returns at once.
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    """
+    GetProcess: _aio.UnaryUnaryMultiCallable[_process_pb2.GetProcessRequest, _process_pb2.Process]  # type: ignore[assignment]
+    """Describes a command that is running, or that ended lately."""
+    ListProcesses: _aio.UnaryUnaryMultiCallable[_process_pb2.ListProcessesRequest, _process_pb2.ListProcessesResponse]  # type: ignore[assignment]
+    """Lists the commands that were started through this service, oldest first."""
+    WaitProcess: _aio.UnaryUnaryMultiCallable[_process_pb2.WaitProcessRequest, _process_pb2.Process]  # type: ignore[assignment]
+    """Returns when a command has ended, or when the timeout has passed. It reads no output."""
     AttachProcess: _aio.UnaryStreamMultiCallable[_process_pb2.AttachProcessRequest, _process_pb2.ProcessEvent]  # type: ignore[assignment]
     """Streams the same events for a command that was started earlier, from an offset in its output."""
     WriteProcessStdin: _aio.UnaryUnaryMultiCallable[_process_pb2.WriteProcessStdinRequest, _process_pb2.WriteProcessStdinResponse]  # type: ignore[assignment]
     """Writes to a command's standard input, and returns when its pipe has taken all of the data."""
     SignalProcess: _aio.UnaryUnaryMultiCallable[_process_pb2.SignalProcessRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Sends a signal to a command's process group. SIGKILL goes to every descendant."""
+    ResizeProcessTerminal: _aio.UnaryUnaryMultiCallable[_process_pb2.ResizeProcessTerminalRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Changes the size of a command's terminal, which sends SIGWINCH to what runs in it."""
 
 class ProcessServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs commands in a sandbox.
@@ -79,6 +103,40 @@ class ProcessServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_process_pb2.ProcessEvent], _abc.AsyncIterator[_process_pb2.ProcessEvent]]:
         """Starts a command, and streams its start, its output and its exit."""
+
+    @_abc_1.abstractmethod
+    def StartProcess(
+        self,
+        request: _process_pb2.RunProcessRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_process_pb2.Process, _abc.Awaitable[_process_pb2.Process]]:
+        """Starts a command detached, and returns at once.
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        """
+
+    @_abc_1.abstractmethod
+    def GetProcess(
+        self,
+        request: _process_pb2.GetProcessRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_process_pb2.Process, _abc.Awaitable[_process_pb2.Process]]:
+        """Describes a command that is running, or that ended lately."""
+
+    @_abc_1.abstractmethod
+    def ListProcesses(
+        self,
+        request: _process_pb2.ListProcessesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_process_pb2.ListProcessesResponse, _abc.Awaitable[_process_pb2.ListProcessesResponse]]:
+        """Lists the commands that were started through this service, oldest first."""
+
+    @_abc_1.abstractmethod
+    def WaitProcess(
+        self,
+        request: _process_pb2.WaitProcessRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_process_pb2.Process, _abc.Awaitable[_process_pb2.Process]]:
+        """Returns when a command has ended, or when the timeout has passed. It reads no output."""
 
     @_abc_1.abstractmethod
     def AttachProcess(
@@ -103,5 +161,13 @@ class ProcessServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
         """Sends a signal to a command's process group. SIGKILL goes to every descendant."""
+
+    @_abc_1.abstractmethod
+    def ResizeProcessTerminal(
+        self,
+        request: _process_pb2.ResizeProcessTerminalRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Changes the size of a command's terminal, which sends SIGWINCH to what runs in it."""
 
 def add_ProcessServiceServicer_to_server(servicer: ProcessServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
