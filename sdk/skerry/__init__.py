@@ -12,6 +12,7 @@ from skerry.blocking import Client, Sandbox
 from skerry.checkpoints import Checkpoint
 from skerry.client import AsyncClient
 from skerry.errors import SkerryError
+from skerry.ports import Forward, Preview
 from skerry.process import AsyncProcess, Process
 from skerry.results import Exit, Output, ProcessInfo, Result, Terminal
 from skerry.sandbox import AsyncSandbox, SandboxInfo
@@ -27,9 +28,11 @@ __all__ = [
     "Checkpoint",
     "Client",
     "Exit",
+    "Forward",
     "Idle",
     "Mount",
     "Output",
+    "Preview",
     "Process",
     "ProcessInfo",
     "Rate",

@@ -30,14 +30,18 @@ def test_output_that_was_lost_is_reported_and_reading_can_go_on():
 
     class Transport:
         def stream(self, method, request):
-            later = ProcessEvent(offset=10, stdout=b"later")
-            return events(ProcessEvent(start={}), later, ProcessEvent(offset=15, exit={"code": 1}))
+            if request.offset == 0:
+                return events(ProcessEvent(start={}), ProcessEvent(offset=0, stdout=b"abc"))
+            rest = (
+                ProcessEvent(offset=10, stdout=b"later"),
+                ProcessEvent(offset=15, exit={"code": 1}),
+            )
+            return events(ProcessEvent(start={}), *(e for e in rest if e.offset >= request.offset))
 
         async def repeating(self, attempt, when):
             return await attempt()
 
-    first = events(ProcessEvent(offset=0, stdout=b"abc"))
-    process = skerry.AsyncProcess(Transport(), "sbx", ProcessEvent.Start(), first)
+    process = skerry.AsyncProcess(Transport(), "sbx", "prc", pid=1)
     with pytest.raises(errors.DataLossError, match="7 bytes"):
         drive(process.communicate())
     assert drive(process.communicate()).stdout == "later"
