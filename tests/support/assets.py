@@ -52,6 +52,8 @@ def prepare(fixtures):
             emulated_host_image()
     if "debian" in fixtures:
         mirror.build(builder)
+    if "registry" in fixtures:
+        registry_root()
     if "installed" in fixtures:
         install_outside_the_checkout()
 
@@ -78,6 +80,17 @@ def firecracker():
         wheel.unlink()
 
     return builder.cached("vmm", _FIRECRACKER_1_12_1.values(), build)
+
+
+def registry_root():
+    """Debian's registry, with skopeo to fill it and busybox for its images."""
+    packages = ("docker-registry", "skopeo", "busybox-static")
+
+    def build(folder):
+        builder.progress.step("Fetching an image registry for the tests")
+        builder.bootstrap(folder, "extract", packages)
+
+    return builder.cached("registry", packages, build)
 
 
 def emulated_host_image():

@@ -1,5 +1,6 @@
 """Makes the guest's programs trust the authority under which the gateway terminates TLS."""
 
+from contextlib import suppress
 from pathlib import Path
 
 # update-ca-certificates rebuilds the bundle from this folder, among others.
@@ -17,11 +18,18 @@ ENV = {
 
 
 def install(certificate: bytes) -> None:
-    for path in (_OWN, _BUNDLE):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-    _OWN.write_bytes(certificate)
-    for bundle in (_BUNDLE, *_OTHER_BUNDLES):
-        if bundle.exists() and certificate not in bundle.read_bytes():
-            with bundle.open("ab") as file:
-                file.write(b"\n" + certificate)
+    """An image may have anything at these paths, and must boot all the same."""
+    others = [bundle for bundle in _OTHER_BUNDLES if bundle.is_file()]
+    with suppress(OSError):
+        _OWN.parent.mkdir(parents=True, exist_ok=True)
+        _OWN.write_bytes(certificate)
+    with suppress(OSError):
+        if not _BUNDLE.exists():
+            _BUNDLE.parent.mkdir(parents=True, exist_ok=True)
+            # The variables name this file, so it needs the roots that the image has elsewhere.
+            _BUNDLE.write_bytes(others[0].read_bytes() if others else b"")
+    for bundle in (_BUNDLE, *others):
+        with suppress(OSError):
+            if certificate not in bundle.read_bytes():
+                with bundle.open("ab") as file:
+                    file.write(b"\n" + certificate)

@@ -1,4 +1,4 @@
-"""The guest: `kernel`, `initrd`, and the `tools` drive with modules, Python and the agent."""
+"""The guest: `kernel`, `initrd`, and the `tools` drive with the agent and all that it runs."""
 
 import lzma
 import shutil
@@ -13,7 +13,11 @@ from skerry_guest.recipe.builder import FILES, SUITE, Builder, BuildError
 
 DEFAULT_KERNEL = "linux-image-cloud-amd64"
 # tiny-initramfs only satisfies the kernel package's dependency at the least cost.
-_PACKAGES = ("python3-minimal", "libpython3-stdlib", "busybox-static", "kmod", "tiny-initramfs")
+_PACKAGES = (
+    *("python3-minimal", "libpython3-stdlib", "busybox-static", "kmod", "tiny-initramfs"),
+    *("skopeo", "umoci"),
+)
+_PROGRAMS = ("busybox", "kmod", "python3", "skopeo", "umoci")
 _BOOT_MODULES = (
     *("virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "virtio_rng"),
     "vmw_vsock_virtio_transport",
@@ -67,7 +71,7 @@ def _lay_out_tools(
     builder: Builder, runtime: Path, tools: Path, agent: list[Path], scripts: list[Path]
 ) -> None:
     (stdlib,) = runtime.glob("usr/lib/python3.*")
-    programs = [f"usr/bin/{name}" for name in ("busybox", "kmod", "python3", stdlib.name)]
+    programs = [f"usr/bin/{name}" for name in (*_PROGRAMS, stdlib.name)]
     tools.mkdir()
     for part in (*programs, _LIBRARIES, "usr/lib/modules", f"usr/lib/{stdlib.name}"):
         (tools / part).parent.mkdir(parents=True, exist_ok=True)

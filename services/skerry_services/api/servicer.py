@@ -1,6 +1,7 @@
 import asyncio
 import time
 from dataclasses import replace
+from functools import partial
 
 from google.protobuf.empty_pb2 import Empty
 from opentelemetry import metrics, trace
@@ -18,6 +19,7 @@ from skerry_common.tasks import all_settled, in_background
 from skerry_common.validation import check_range, check_request_id
 from skerry_services.api import mounts, requests, timing
 from skerry_services.api.auth import caller
+from skerry_services.api.builds import sources, starting
 from skerry_services.api.intents import Change
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
@@ -25,7 +27,7 @@ from skerry_store import nodes, receipts, sandboxes, traces
 from skerry_store.database import Database
 from skerry_store.lifecycle import State, Verb
 from skerry_store.operations import Arguments
-from skerry_store.sandboxes import Heads
+from skerry_store.sandboxes import Heads, Spec
 
 _CHANGEABLE = ("policy", "secrets", "idle", "schedule")
 
@@ -39,6 +41,7 @@ _CREATE_SECONDS = metrics.get_meter("skerry").create_histogram(
 
 class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
     def __init__(self, parts: Parts) -> None:
+        self._parts = parts
         self._credential = parts.credential
         self._database = parts.database
         self._intents = parts.intents
@@ -46,28 +49,25 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         self._saving_traces: dict[str, asyncio.Task[None]] = {}
 
     async def CreateSandbox(self, request: pb.CreateSandboxRequest, context: Context) -> pb.Sandbox:
-        spec, started = requests.to_spec(request.sandbox, self._profiles), time.monotonic()
+        spec = requests.to_spec(request.sandbox, self._profiles)
         check_request_id(request.request_id)
-        heads = Heads()
+        heads, template = Heads(), None
         if request.sandbox.checkpoint:
             spec, heads = await requests.from_checkpoint(self._database, request, spec)
         elif request.cold_boot:
             raise InvalidArgumentError("cold_boot needs a checkpoint to boot from")
+        elif sources.is_base(spec.template):
+            spec = replace(spec, template=limits.DEFAULT_TEMPLATE)
+        else:
+            template = await sources.find_or_build(self._parts, spec.template)
+            spec = sources.to_spec(template, request.sandbox, spec)
         spec = await mounts.add(self._database, spec, request.sandbox.volumes)
-        with telemetry.span("record"):
-            id, is_new = await self._intents.record_create(
-                caller(), spec, heads, request.request_id
-            )
-        trace.get_current_span().set_attribute("skerry.sandbox.id", id)
-        if not is_new:
-            return to_message(await self._intents.finish_create(id))
-        self._saving_traces[id] = in_background(self._save_trace(id, asyncio.current_task()))
-        try:
-            sandbox = await self._finish_create(id)
-        except SkerryError as error:
-            _CREATE_SECONDS.record(time.monotonic() - started, {"error.type": error.code.name})
-            raise
-        _CREATE_SECONDS.record(time.monotonic() - started, {"skerry.vmm": sandbox.vmm or ""})
+        create = partial(self._create, spec, request.request_id)
+        if template is None:
+            return to_message(await create(heads))
+        warm, cold = template.snapshot_id, template.unstarted_snapshot_id
+        sandbox = await sources.restoring(create, warm, cold, sources.fits(template, spec))
+        await starting.after_create(self._parts, sandbox, template)
         return to_message(sandbox)
 
     async def GetSandbox(self, request: pb.GetSandboxRequest, context: Context) -> pb.Sandbox:
@@ -186,6 +186,22 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         raise NotFoundError(
             f"sandbox {id} has no trace, because its create was cut short", "TRACE_NOT_FOUND"
         )
+
+    async def _create(self, spec: Spec, request_id: str, heads: Heads) -> sandboxes.Sandbox:
+        started = time.monotonic()
+        with telemetry.span("record"):
+            id, is_new = await self._intents.record_create(caller(), spec, heads, request_id)
+        trace.get_current_span().set_attribute("skerry.sandbox.id", id)
+        if not is_new:
+            return await self._intents.finish_create(id)
+        self._saving_traces[id] = in_background(self._save_trace(id, asyncio.current_task()))
+        try:
+            sandbox = await self._finish_create(id)
+        except SkerryError as error:
+            _CREATE_SECONDS.record(time.monotonic() - started, {"error.type": error.code.name})
+            raise
+        _CREATE_SECONDS.record(time.monotonic() - started, {"skerry.vmm": sandbox.vmm or ""})
+        return sandbox
 
     async def _finish_create(self, id: str) -> sandboxes.Sandbox:
         sandbox = await self._intents.finish_create(id)

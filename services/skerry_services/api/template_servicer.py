@@ -1,7 +1,152 @@
-import grpc
+import asyncio
+from collections.abc import AsyncIterator
 
+import grpc
+from google.protobuf.empty_pb2 import Empty
+
+from skerry.errors import InvalidArgumentError, NotFoundError, quoted
+from skerry.v1 import template_pb2 as pb
+from skerry.v1 import template_pb2_grpc
+from skerry_common.calling import ACCEPTED
+from skerry_common.interceptor import Context, ends_with_caller
+from skerry_common.validation import check_request_id, check_text
+from skerry_services.api.auth import caller
+from skerry_services.api.builds import catalogue, order, sources, uploading
+from skerry_services.api.builds.runner import Runner, check_tag_count
+from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
+from skerry_store import builds, receipts, templates
+
+_LOG_PAGE = 16
+_POLL_SECONDS = (0.01, 0.2)
 
 
 def register(parts: Parts, server: grpc.aio.Server) -> None:
-    pass
+    template_pb2_grpc.add_TemplateServiceServicer_to_server(TemplateServicer(parts), server)
+
+
+class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._database = parts.database
+        self._runner = Runner(parts)
+
+    async def GetTemplate(self, request: pb.GetTemplateRequest, context: Context) -> pb.Template:
+        return (await sources.find(self._database, request.template)).to_message()
+
+    async def ListTemplates(
+        self, request: pb.ListTemplatesRequest, context: Context
+    ) -> pb.ListTemplatesResponse:
+        check_text("name", request.name, 255)
+        query = (caller().project_id, request.name)
+        page = Page(request.page_size, request.page_token, ("templates", query))
+        found = await templates.page(self._database, *query, page.after, page.fetch)
+        items, token = page.cut([each.to_message() for each in found], templates.position)
+        return pb.ListTemplatesResponse(templates=items, next_page_token=token)
+
+    async def TagTemplate(self, request: pb.TagTemplateRequest, context: Context) -> pb.Template:
+        check_request_id(request.request_id)
+        order.check_tag(request.tag)
+        async with self._database.transaction() as transaction:
+            template = await sources.find(transaction, request.template)
+            subject = ("tag template", caller().project_id, request.template, request.tag)
+            if await receipts.claim(transaction, *subject, request_id=request.request_id):
+                await check_tag_count(transaction, template.name, [request.tag])
+                await templates.mark_tagged(transaction, template.id, [request.tag])
+            return (await sources.find(transaction, template.id)).to_message()
+
+    async def DeleteTemplate(self, request: pb.DeleteTemplateRequest, context: Context) -> Empty:
+        check_request_id(request.request_id)
+        project_id = caller().project_id
+        async with self._database.transaction() as transaction:
+            subject = ("delete template", project_id, request.template)
+            is_new = await receipts.claim(transaction, *subject, request_id=request.request_id)
+            if is_new and not await templates.delete(
+                transaction, project_id, *sources.split(request.template)
+            ):
+                raise await sources.no_such_template(transaction, request.template)
+        await self._parts.intents.collect_garbage()
+        return Empty()
+
+    async def CreateBuild(self, request: pb.CreateBuildRequest, context: Context) -> pb.Build:
+        may_join = False
+        if not (request.dockerfile or request.image or request.image_upload):
+            if request.name not in catalogue.names():
+                raise InvalidArgumentError(
+                    f"there is nothing to build {quoted(request.name)} from; give a Dockerfile "
+                    "that is not empty, or an image"
+                )
+            may_join = {field.name for field, _ in request.ListFields()} <= {"name", "request_id"}
+            asked, request = request, await catalogue.recipe(self._parts.own_address, request.name)
+            request.MergeFrom(asked)
+        checked = order.to_order(request, self._parts.service.settings.egress_profiles)
+        if request.validate_only:
+            return pb.Build(name=request.name)
+        for sha256 in filter(None, (request.context_upload, request.image_upload)):
+            await uploading.find(self._database, caller().project_id, sha256)
+        return (await self._runner.begin(checked, may_join=may_join)).to_message()
+
+    async def GetBuild(self, request: pb.GetBuildRequest, context: Context) -> pb.Build:
+        return (await self._find_build(request.build)).to_message()
+
+    async def ListBuilds(
+        self, request: pb.ListBuildsRequest, context: Context
+    ) -> pb.ListBuildsResponse:
+        check_text("name", request.name, 255)
+        query = (caller().project_id, request.name)
+        page = Page(request.page_size, request.page_token, ("builds", query))
+        found = await builds.page(self._database, *query, page.after, page.fetch)
+        items, token = page.cut([each.to_message() for each in found], templates.position)
+        return pb.ListBuildsResponse(builds=items, next_page_token=token)
+
+    async def WatchBuild(
+        self, request: pb.WatchBuildRequest, context: Context
+    ) -> AsyncIterator[pb.BuildEvent]:
+        build, after = await self._find_build(request.build), min(request.after, 2**62)
+        await context.send_initial_metadata([ACCEPTED])
+        pause, longest_pause = _POLL_SECONDS
+        while True:
+            # The state was read first, and a log is whole before its build ends.
+            pieces = await builds.read_log(self._database, build.id, after, _LOG_PAGE)
+            for after, text in pieces:
+                yield pb.BuildEvent(sequence=after, log=text)
+            if len(pieces) == _LOG_PAGE:
+                continue
+            if build.state != "running":
+                yield pb.BuildEvent(sequence=after + 1, end=build.to_message())
+                return
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.2, longest_pause)
+            build = await self._find_build(build.id)
+
+    async def CancelBuild(self, request: pb.CancelBuildRequest, context: Context) -> pb.Build:
+        id = (await self._find_build(request.build)).id
+        await builds.mark_cancelled(self._database, id)
+        return (await self._find_build(id)).to_message()
+
+    @ends_with_caller
+    async def CreateUpload(
+        self, request_iterator: AsyncIterator[pb.CreateUploadRequest], context: Context
+    ) -> pb.Upload:
+        async def pieces() -> AsyncIterator[bytes]:
+            async for request in request_iterator:
+                yield request.data
+                if request.finish:
+                    return
+            raise InvalidArgumentError("the upload ended with no `finish`; send it again")
+
+        upload = await uploading.store(self._database, caller().project_id, pieces())
+        return pb.Upload(sha256=upload.sha256, size_bytes=upload.size_bytes)
+
+    async def GetUpload(self, request: pb.GetUploadRequest, context: Context) -> pb.Upload:
+        upload = await uploading.find(self._database, caller().project_id, request.sha256)
+        return pb.Upload(sha256=upload.sha256, size_bytes=upload.size_bytes)
+
+    async def _find_build(self, id_or_name: str) -> builds.Build:
+        name, _ = sources.split(id_or_name)
+        if build := await builds.find(self._database, caller().project_id, name):
+            return build
+        raise NotFoundError(
+            f"there is no build {quoted(id_or_name)}; `skerry template builds` lists them",
+            "BUILD_NOT_FOUND",
+        )
