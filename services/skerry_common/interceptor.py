@@ -5,17 +5,20 @@ import errno
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
-from typing import Any, NoReturn, TypeAlias
+from functools import partial
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from skerry import errors
-from skerry.errors import ResourceExhaustedError, SkerryError
+from skerry.errors import InvalidArgumentError, ResourceExhaustedError, SkerryError
 from skerry.v1 import trace_pb2
 from skerry_common import telemetry
 from skerry_common.calling import SPANS_KEY
 from skerry_common.tasks import in_background
 
+T = TypeVar("T")
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 # Raises unless the caller may use this server.
 Guard: TypeAlias = "Callable[[Context], Awaitable[None]]"
@@ -61,7 +64,10 @@ class Interceptor(grpc.aio.ServerInterceptor):
             for streams in (handler.request_streaming, handler.response_streaming)
         )
         wrap = self._streaming if handler.response_streaming else self._unary
-        return handler._replace(**{kind: wrap(getattr(handler, kind), name, metadata)})
+        handler = handler._replace(**{kind: wrap(getattr(handler, kind), name, metadata)})
+        if handler.request_streaming and (parse := handler.request_deserializer):
+            return handler._replace(request_deserializer=partial(parsed, parse))
+        return handler
 
     def _unary(self, method: Any, name: str, metadata: Mapping[str, str]) -> Any:
         async def work(request: object, context: Context) -> object:
@@ -98,6 +104,14 @@ class Interceptor(grpc.aio.ServerInterceptor):
 
     def _trailers(self, spans: trace_pb2.Trace) -> tuple[tuple[str, bytes], ...]:
         return ((SPANS_KEY, spans.SerializeToString()),) if self._returns_spans else ()
+
+
+def parsed(parse: Callable[[bytes], T], request: bytes) -> T:
+    """For what the API relays unread, which is the caller's fault if it is malformed."""
+    try:
+        return parse(request)
+    except DecodeError:
+        raise InvalidArgumentError("a request is not the message that this method takes") from None
 
 
 def ends_with_caller(method: Any) -> Any:

@@ -80,6 +80,16 @@ def test_a_write_that_does_not_finish_leaves_the_old_file_and_nothing_else(stack
     assert sandbox.run("cd /tmp/keep; ls -A; cat file").stdout == "file\nold"
 
 
+def test_a_stream_of_nothing_or_of_nonsense_is_refused(stack, sandbox):
+    first = file_pb2.WriteFileRequest(sandbox=sandbox.id, path="/tmp/never").SerializeToString()
+    with stack.channel() as channel:
+        write = channel.stream_unary("/skerry.v1.FileService/WriteFile")
+        for requests in ([], [b"\xff"], [first, b"\xff"]):
+            with pytest.raises(grpc.RpcError) as caught:
+                write(iter(requests), metadata=stack.metadata)
+            assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
 async def test_an_error_in_the_middle_of_a_stream_is_the_one_that_is_raised(stack, sandbox):
     sandbox.run("mkdir /tmp/small; mount -t tmpfs -o size=1m none /tmp/small")
     endless = iter(lambda: NOISE[:MIB], None)
@@ -148,6 +158,16 @@ def test_a_checkpoint_in_the_middle_of_a_write_a_read_and_a_watch_loses_nothing(
     for chunk in chunks:
         digest.update(chunk)
     assert digest.digest() == hashlib.sha256(bytes(40 * MIB) + NOISE).digest()
+
+
+def test_a_read_goes_on_when_the_data_plane_is_killed(stack, sandbox):
+    sandbox.files.write("/tmp/tail", NOISE[:MIB])
+    sandbox.run("cd /tmp; truncate -s 40M long; cat tail >>long")
+    chunks = sandbox.files.stream("/tmp/long")
+    first = next(chunks)
+    stack.kill("dataplane")
+    assert hash(first + b"".join(chunks)) == hash(bytes(40 * MIB) + NOISE[:MIB])
+    stack.wait_until_well()
 
 
 def test_a_write_wakes_a_paused_sandbox(sandbox):

@@ -13,12 +13,11 @@ from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from skerry._sending import send, send_all
 from skerry._services import kind_of, path_of
-from skerry.errors import FailedPreconditionError, InvalidArgumentError
+from skerry.errors import FailedPreconditionError
 from skerry_common import tls
 from skerry_common.calling import (
     ACCEPTED,
@@ -28,7 +27,7 @@ from skerry_common.calling import (
     naming_failures,
     trace_metadata,
 )
-from skerry_common.interceptor import Context, ends_with_caller
+from skerry_common.interceptor import Context, ends_with_caller, parsed
 from skerry_common.tasks import in_background
 from skerry_services.api import requests
 from skerry_services.api.auth import caller
@@ -99,10 +98,7 @@ class Relay:
 
         async def streaming(request: Any, context: Context) -> AsyncGenerator[bytes, None]:
             rest = aiter(request) if method.client_streaming else None
-            try:
-                first = parse(await anext(rest, b"") if rest else request)
-            except DecodeError:
-                raise InvalidArgumentError(f"that is not a {method.input_type.name}") from None
+            first = parsed(parse, await anext(rest, b"") if rest else request)
             async with aclosing(
                 self.forward(caller().project_id, method, first, rest)
             ) as responses:
