@@ -67,8 +67,11 @@ class Transport(ABC):
         self._was_reached = True
         return response
 
-    async def stream(self, method: str, request: Request) -> AsyncGenerator[Any, None]:
-        with self._calling(method, request) as responses:
+    async def stream(
+        self, method: str, request: Request, timeout: float | None = None
+    ) -> AsyncGenerator[Any, None]:
+        """`timeout` is for the whole of a call that has one request."""
+        with self._calling(method, request, timeout) as responses:
             while (response := await self._read(responses)) is not None:
                 self._was_reached = True
                 yield response
@@ -169,10 +172,12 @@ class Transport(ABC):
         return self._methods[name]
 
     @contextmanager
-    def _calling(self, method: str, request: Request) -> Iterator[Any]:
+    def _calling(
+        self, method: str, request: Request, timeout: float | None = None
+    ) -> Iterator[Any]:
         failures: list[BaseException] = []
         if isinstance(request, Message):
-            call = self._method(method)(request, metadata=self._metadata)
+            call = self._method(method)(request, metadata=self._metadata, timeout=timeout)
         else:
             call = self._start(self._method(method), request, failures)
         try:

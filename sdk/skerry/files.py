@@ -182,11 +182,19 @@ class AsyncFiles:
         await self._call("RemoveFile", self._change(pb.RemoveFileRequest, path, user, **options))
 
     async def watch(
-        self, path: AnyPath = ".", *, recursive: bool = False, user: str | None = None
+        self,
+        path: AnyPath = ".",
+        *,
+        recursive: bool = False,
+        timeout: float | None = None,
+        user: str | None = None,
     ) -> AsyncWatch:
-        """Returns once the watch has begun, so it sees every change that is made after."""
+        """Returns once the watch has begun, so it sees every change that is made after.
+
+        After `timeout` seconds in all, it raises `DeadlineExceededError`.
+        """
         request = self._request(pb.WatchFilesRequest, path, user, recursive=recursive)
-        return AsyncWatch((await self._open("WatchFiles", request))[1])
+        return AsyncWatch((await self._open("WatchFiles", request, timeout))[1])
 
     async def upload(
         self,
@@ -257,9 +265,11 @@ class AsyncFiles:
     async def _call(self, method: str, request: Message) -> Any:
         return await self._patiently(lambda: self._transport.call(method, request))
 
-    async def _open(self, method: str, request: Message) -> tuple[Any, AsyncGenerator[Any, None]]:
+    async def _open(
+        self, method: str, request: Message, timeout: float | None = None
+    ) -> tuple[Any, AsyncGenerator[Any, None]]:
         async def attempt() -> tuple[Any, AsyncGenerator[Any, None]]:
-            responses = self._transport.stream(method, request)
+            responses = self._transport.stream(method, request, timeout)
             return await anext(responses), responses
 
         return await self._patiently(attempt)

@@ -222,6 +222,14 @@ async def test_a_recursive_watch_follows_folders_that_are_made_and_moved(files, 
         assert [event async for event in watch] == []
 
 
+async def test_a_blocking_watch_can_be_given_a_timeout(native, tmp_path):
+    def wait():
+        with native.blocking.watch(tmp_path, timeout=0.2) as watch:
+            next(watch)
+
+    assert await refusal(asyncio.to_thread(wait)) == "DEADLINE_EXCEEDED"
+
+
 async def test_a_watch_that_falls_behind_says_so(files, tmp_path):
     queued = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
     for name in "ab":
