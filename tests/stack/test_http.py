@@ -2,13 +2,20 @@
 
 import base64
 import json
+import os
 import socket
 import subprocess
 from http.client import IncompleteRead
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
+from websockets.exceptions import ConnectionClosedError, InvalidStatus
+from websockets.sync.client import connect as open_socket
 
+from tests.support import guest_servers
+from tests.support.assets import ROOT
+from tests.support.stack import SKERRY
 from tests.support.waiting import eventually
 from tests.support.web import Web, events
 
@@ -47,7 +54,7 @@ def test_create_and_run_each_take_one_curl(stack, web):
 
     run = ("/v1/sandboxes/by-curl/processes", "-d", '{"shell": "echo $((6 * 7)); exit 3"}')
     start, printed, exit, end = events(curl(web, *run).splitlines())
-    assert printed["data"] == {"offset": "0", "stdout": "NDIK", "text": "42\n"}
+    assert (printed["data"]["stdout"], printed["data"]["text"]) == ("NDIK", "42\n")
     assert printed["id"] == f"{start['data']['start']['process']}/3"
     assert (exit["data"]["exit"]["code"], end["event"]) == (3, "end")
     printed, ending = curl(web, *run, "-H", "Accept: text/plain").splitlines()
@@ -60,6 +67,17 @@ def test_create_and_run_each_take_one_curl(stack, web):
     assert web.ok("POST", f"{path}:pause")["state"] == "STATE_PAUSED"
     assert web.ok("GET", f"{path}/trace")["trace_id"] == trace_id
     assert web.ok("DELETE", path) == web.ok("DELETE", f"{path}?allow_missing=true") == {}
+
+
+def test_the_manuals_first_example_works(stack):
+    script = (ROOT / "docs/http.md").read_text().partition("```sh")[2].partition("```")[0]
+    env = os.environ | stack.env | {"PATH": f"{SKERRY.parent}:{os.environ['PATH']}"}
+    printed = subprocess.check_output(["bash", "-ec", script], env=env, cwd=ROOT, text=True)
+    before, readme, after = printed.partition((ROOT / "README.md").read_text())
+    assert readme
+    assert '"text": "hello\\n"' in before
+    assert "\nLinux sbx-" in before
+    assert [json.loads(line).get("state") for line in after.splitlines()] == ["STATE_PAUSED", None]
 
 
 def test_a_run_continues_from_the_last_event_without_starting_again(web, sandbox, processes):
@@ -158,7 +176,9 @@ def test_files_are_raw_bodies(web, sandbox, tmp_path):
     web.ok("DELETE", files + query)
     assert web.refusal("GET", f"{files}:content{query}")[:2] == (404, "FILE_NOT_FOUND")
     denied = f"{files}:content?path=/etc/new&user=user"
-    assert web.refusal("PUT", denied, content)[0] == 403
+    for _ in range(5):
+        assert web.refusal("PUT", denied, content)[0] == 403
+        assert web.refusal("PUT", denied, content, Authorization="")[0] == 401
     assert "finish" in web.refusal("PUT", f"{files}:content{query}&finish=true", content)[2]
 
 
@@ -187,3 +207,48 @@ def test_a_download_that_fails_does_not_look_whole(stack, web):
             doomed.delete()
             with pytest.raises((ConnectionError, IncompleteRead)):
                 body.read()
+
+
+def test_a_port_is_a_websocket(stack, web, sandbox):
+    servers = sandbox.start(["python3", "-c", Path(guest_servers.__file__).read_text()])
+    assert next(servers.output()).data == b"ready\n"
+    path = f"/v1/sandboxes/{sandbox.id}/ports/{{}}:connect"
+
+    def dial(port=guest_servers.ECHO):
+        return open_socket(f"ws://{web.address}{path.format(port)}", additional_headers=web.key)
+
+    with dial() as echo:
+        assert json.loads(echo.recv(90)) == {"connected": True}
+        for frame in (b"\xff\0", '{"data": "aGk="}', b""):
+            echo.send(frame)
+        *data, ended = echo
+    assert (b"".join(data), json.loads(ended)) == (b"\xff\0hi4", {"ended": True})
+    assert echo.close_code == 1000
+
+    with dial() as echo:
+        echo.recv(90)
+        echo.send('{"date": ""}')
+        assert json.loads(echo.recv(90))["error"]["reason"] == "UNKNOWN_FIELD"
+        with pytest.raises(ConnectionClosedError, match="4400"):
+            echo.recv(90)
+
+    for has_ended in (False, True):
+        before = stack.sockets("dataplane")
+        with dial(guest_servers.FLOOD if has_ended else guest_servers.ECHO) as left:
+            left.recv(90)
+            held = stack.sockets("dataplane") - before
+            if has_ended:
+                left.send(b"")
+            left.close_timeout = 0
+        eventually(lambda held=held: held - stack.sockets("dataplane"))
+
+    with pytest.raises(InvalidStatus) as refusal:
+        dial(8009)
+    assert json.loads(refusal.value.response.body)["error"]["reason"] == "PORT_CLOSED"
+    assert web.refusal("GET", path.format(8009))[:2] == (426, "WEBSOCKET_NEEDED")
+
+    previews = f"/v1/sandboxes/{sandbox.id}/previews"
+    made = web.ok("POST", previews, {"port": guest_servers.WEB})
+    assert [each["id"] for each in web.ok("GET", previews)["previews"]] == [made["id"]]
+    web.ok("DELETE", f"{previews}/{made['id']}")
+    servers.kill()

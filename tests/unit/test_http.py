@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,8 @@ def test_every_method_has_a_route_that_leads_to_it_alone(name):
     path = route.shape.replace("{}", "name:tag")
     found = [each for each in routes.matching(path) if each[0].verb == route.verb]
     assert found == [(route, dict.fromkeys(route.variables, "name:tag"))]
-    assert "name:tag" in str(decode(route.verb, path)) or not route.variables
+    request = decode(route.verb, route.shape.replace("{}", "7"))
+    assert all(str(attrgetter(variable)(request)) == "7" for variable in route.variables)
 
     option, asked, answered = route.option, route.method.input_type, route.method.output_type
     assert option.body in ("", "*", *asked.fields_by_name)

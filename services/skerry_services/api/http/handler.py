@@ -27,6 +27,8 @@ def application(channel: grpc.aio.Channel) -> web.Application:
                 except ConnectionError:
                     return web.Response()  # The caller has gone.
         except SkerryError as error:
+            if request.writer.output_size:
+                replies.reset(request)
             return _refusal(request, error)
 
     app = web.Application()

@@ -32,11 +32,8 @@ async def single(call: Call) -> web.Response:
 
 async def raw(request: web.Request, call: Call, field: str) -> web.StreamResponse:
     reply = await _begin(request, call, "application/octet-stream")
-    try:
-        while (response := await call.read()) is not None:
-            await reply.write(getattr(response, field))
-    except SkerryError:
-        _reset(request)
+    while (response := await call.read()) is not None:
+        await reply.write(getattr(response, field))
     return reply
 
 
@@ -100,7 +97,7 @@ async def _keep_alive(reply: web.StreamResponse) -> None:
             await reply.write(b": keep-alive\n\n")
 
 
-def _reset(request: web.Request) -> None:
+def reset(request: web.Request) -> None:
     """With a plain close, an HTTP/1.0 client would take what it has for the whole."""
     if transport := request.transport:
         linger = struct.pack("ii", 1, 0)

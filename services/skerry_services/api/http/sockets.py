@@ -6,6 +6,7 @@ empty frame from the client ends its side, for which WebSockets have no word of 
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import ExitStack
 from typing import Any
 
 import grpc
@@ -37,9 +38,13 @@ async def serve(
         while (message := await _receive(socket, route)) is not None:
             yield message
         # Pings and the client's close are handled only while someone is reading.
-        in_background(socket.receive()).add_done_callback(lambda _: call.abandon(_left()))
+        listening = in_background(socket.receive())
+        listening.add_done_callback(lambda _: call.abandon(_left()))
+        work.callback(listening.cancel)
 
-    with Call(channel, route, request, requests()) as call:
+    code, reason = int(WSCloseCode.OK), ""
+    with ExitStack() as work:
+        call = work.enter_context(Call(channel, route, request, requests()))
         await call.accepted()
         await socket.prepare(request)
         is_open.set()
@@ -48,10 +53,8 @@ async def serve(
                 await _send(socket, route, response)
         except SkerryError as error:
             await socket.send_str(encoding.to_line(encoding.describe(error)))
-            code = _OWN_CODES + encoding.status_of(error)
-            await socket.close(code=code, message=error.reason.encode())
-        else:
-            await socket.close(code=WSCloseCode.OK)
+            code, reason = _OWN_CODES + encoding.status_of(error), error.reason
+    await socket.close(code=code, message=reason.encode())
     return socket
 
 
@@ -72,7 +75,7 @@ async def _send(socket: web.WebSocketResponse, route: Route, response: Any) -> N
     name, data = encoding.payload(response)
     if data and name == route.option.raw_response:
         await socket.send_bytes(data)
-    elif response.ByteSize():
+    else:
         await socket.send_str(encoding.to_line(encoding.to_fields(response)))
 
 

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Any, Self
 
 import grpc
 from aiohttp import web
 
+from skerry._sending import send_all
 from skerry._services import path_of
 from skerry_common.calling import ACCEPTED, naming_failures
 from skerry_common.tasks import in_background
@@ -33,13 +33,12 @@ class Call:
             (name, text) for name, text in headers if text and text.isascii() and text.isprintable()
         )
         self._call: Any = channel.stream_stream(
-            path_of(route.method),
-            route.request_type.SerializeToString,
-            route.response_type.FromString,
+            path_of(route.method), response_deserializer=route.response_type.FromString
         )(metadata=metadata)
-        self._failure: Exception | None = None
+        self._failures: list[BaseException] = []
         self._ahead: list[Any] = []
-        self._sending = in_background(self._send(requests))
+        serialised = (request.SerializeToString() async for request in requests)
+        self._sending = in_background(send_all(self._call, serialised, self._failures))
 
     async def accepted(self) -> None:
         """Raises if the call is refused. A silent stream is given the benefit of the doubt."""
@@ -56,26 +55,15 @@ class Call:
             with naming_failures("the API"):
                 response = await self._call.read()
         except asyncio.CancelledError:
-            if self._failure:
-                raise self._failure from None
+            if self._failures:
+                raise self._failures[0] from None
             raise
         return None if response is grpc.aio.EOF else response
 
     def abandon(self, error: Exception) -> None:
         """Cancels the call, and has `read` raise this."""
-        self._failure = error
+        self._failures.append(error)
         self._call.cancel()
-
-    async def _send(self, requests: AsyncIterator[Any]) -> None:
-        try:
-            # If the API has ended the call, its reader learns why.
-            with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-                async for request in requests:
-                    await self._call.write(request)
-                await self._call.done_writing()
-        except Exception as error:
-            # Never a plain end, which would pass what has come so far for the whole.
-            self.abandon(error)
 
     def __enter__(self) -> Self:
         return self
