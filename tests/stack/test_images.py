@@ -23,9 +23,9 @@ def registry(stack, internet, tmp_path_factory):
     earlier = {each.id for each in stack.client.templates.list()}
     with open_registry(tmp_path_factory.mktemp("registry"), internet):
         yield
+    stack.sql("DELETE FROM build_steps")
     for id in {each.id for each in stack.client.templates.list()} - earlier:
         stack.client.templates.delete(id)
-    stack.sql("DELETE FROM build_steps")
 
 
 @pytest.fixture(scope="module")

@@ -77,8 +77,8 @@ def build_web(stack, folder):
 
     yield build_web
     stack.client.secrets.delete("for-builds")
-    stack.client.templates.delete("web")
     stack.sql("DELETE FROM build_steps")
+    stack.client.templates.delete("web")
 
 
 @pytest.fixture(scope="module")

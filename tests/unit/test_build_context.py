@@ -85,6 +85,20 @@ def test_a_steps_key_follows_the_content_and_mode_of_its_own_files(folder):
     assert len({first, second, key()}) == 3
 
 
+def test_links_cannot_multiply_a_context(tmp_path):
+    for number in range(400):
+        (tmp_path / str(number)).symlink_to(".")
+    with pytest.raises(InvalidArgumentError, match="the limit is 100000"):
+        copying.from_context(listing_of(tmp_path), "*")
+
+
+def test_a_folder_brings_what_it_holds_and_nothing_of_its_neighbours(folder):
+    for name in ("src.txt", "src0"):
+        (folder / name).touch()
+    (source,) = copying.from_context(listing_of(folder), "src/")
+    assert [path for path, _ in source.entries] == ["b.md", "c.py"]
+
+
 def test_no_name_in_an_archive_leads_out_of_it():
     listing = context.list_tar(packed(tarfile.TarInfo("../../a/b"), tarfile.TarInfo("//c")))
     assert set(listing) == {"/", "/a", "/a/b", "/c"}

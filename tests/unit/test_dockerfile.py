@@ -51,7 +51,7 @@ def test_arguments(line, expected):
 
 def test_a_here_document_keeps_its_comments_and_backslashes():
     run, copy, shift = parse(
-        "FROM base\nRUN <<A cat\n# one \\\n\nA\nCOPY <<-'B' /b\n\ttwo\n\tB\nRUN echo 1<<b '<<C'"
+        "FROM base\nRUN <<A cat\n# one \\\n\nA\nCOPY <<-'B' /b\n\ttwo\n\tB\nRUN echo a<<b '<<C'"
     ).steps
     assert (run.heredocs["<<A"].text, run.heredocs["<<A"].expands) == ("# one \\\n\n", True)
     assert (copy.heredocs["<<-'B'"].text, copy.heredocs["<<-'B'"].expands) == ("two\n", False)

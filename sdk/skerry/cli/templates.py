@@ -196,7 +196,9 @@ def _from_image(client: Client, image: str) -> str:
         known = client.templates.get(name)
     except NotFoundError:
         return _build(client, name, image=image).id
-    return _build(client, name, image=image, on_log=None).id if archive else known.id
+    if not archive or known.source == f"upload {client.templates.upload(archive[0])}":
+        return known.id
+    return _build(client, name, image=image).id
 
 
 def _build(client: Client, name: str, **chosen: Any) -> Template:

@@ -10,6 +10,7 @@ from pathlib import Path
 from google.protobuf import json_format
 
 from skerry import AsyncClient
+from skerry.errors import FailedPreconditionError
 from skerry.v1.template_pb2 import CreateBuildRequest
 from skerry_services.api.auth import callers_key
 
@@ -34,4 +35,11 @@ async def recipe(own_address: str, name: str) -> CreateBuildRequest:
 async def build(own_address: str, name: str) -> str:
     """Returns the version's id."""
     async with AsyncClient(own_address, callers_key()) as client:
-        return (await client.templates.build(name)).id
+        try:
+            return (await client.templates.build(name)).id
+        except FailedPreconditionError as error:
+            # The step's output follows, and is more than a status can carry.
+            cause = str(error).partition("\n")[0]
+            raise FailedPreconditionError(
+                f"{cause}; see `skerry template logs {name}`", error.reason
+            ) from None

@@ -1,13 +1,14 @@
 """A build's context: a tar archive that is listed and read from, and never unpacked."""
 
 import asyncio
-import fnmatch
+import bisect
 import hashlib
 import io
 import json
 import posixpath
 import tarfile
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import NamedTuple, Self
 
 from skerry._archives import MAX_CONTEXT_FILES
@@ -71,30 +72,29 @@ def select(listing: Listing, pattern: str) -> list[tuple[str, str]]:
     matches = [("", "/")]
     for part in filter(None, absolute(pattern).split("/")):
         folders = {path for _, path in matches}
-        paths = [posixpath.join(folder, part) for folder in sorted(folders)]
-        paths = [path for path in paths if path in listing]
-        if set(part) & set("*?["):
-            paths = sorted(
-                {
-                    *paths,
-                    *(
-                        path
-                        for path in listing
-                        if path != "/"
-                        and posixpath.dirname(path) in folders
-                        and fnmatch.fnmatchcase(posixpath.basename(path), part.replace("[^", "[!"))
-                    ),
-                }
-            )
-        matches = [(posixpath.basename(path), _followed(listing, path)) for path in paths]
+        paths = {posixpath.join(folder, part) for folder in folders} & listing.keys()
+        if has_wildcard(part):
+            siblings = (path for path in listing if posixpath.dirname(path) in folders)
+            glob = part.replace("[^", "[!")
+            paths |= {path for path in siblings if fnmatchcase(posixpath.basename(path), glob)}
+        matches = [
+            (posixpath.basename(path), _followed(listing, path)) for path in sorted(paths - {"/"})
+        ]
+        if not matches:
+            break
     return matches
 
 
-def under(listing: Listing, folder: str) -> list[tuple[str, Entry]]:
-    """By their paths from there, each folder before what it holds."""
-    prefix = f"{folder.rstrip('/')}/"
-    paths = sorted(path for path in listing if path.startswith(prefix) and path != prefix)
-    return [(path.removeprefix(prefix), listing[path]) for path in paths]
+def has_wildcard(pattern: str) -> bool:
+    return any(char in pattern for char in "*?[")
+
+
+def under(listing: Listing, paths: list[str], folder: str) -> list[tuple[str, Entry]]:
+    """By their paths from there, each folder before what it holds. `paths` are all, in order."""
+    stem = folder.rstrip("/")
+    # "0" is the character after "/".
+    inside = paths[bisect.bisect_right(paths, f"{stem}/") : bisect.bisect_left(paths, f"{stem}0")]
+    return [(path[len(stem) + 1 :], listing[path]) for path in inside]
 
 
 def absolute(path: str) -> str:

@@ -120,21 +120,21 @@ def from_text(name: str, text: str) -> Source:
 
 def from_context(listing: Listing, pattern: str) -> list[Source]:
     """A wildcard may match nothing."""
-    found = [
-        Source(name, context.under(listing, path), is_folder=True)
-        if listing[path].kind == "folder"
-        else Source(name, [("", listing[path])])
-        for name, path in context.select(listing, pattern)
-    ]
-    if not found and not set(pattern) & set("*?["):
+    found, count, paths = [], 0, sorted(listing)
+    for name, path in context.select(listing, pattern):
+        is_folder = listing[path].kind == "folder"
+        entries = context.under(listing, paths, path) if is_folder else [("", listing[path])]
+        found.append(Source(name, entries, is_folder))
+        # Through links, one folder can be matched any number of times.
+        check_count(count := count + len(entries))
+    if not found and not context.has_wildcard(pattern):
         raise InvalidArgumentError(
             f"{quoted(pattern)} is not in the context; check its path, and .dockerignore"
         )
     return found
 
 
-def check_count(sources: list[Source]) -> None:
-    count = sum(len(source.entries) for source in sources)
+def check_count(count: int) -> None:
     check_size("the step", count, MAX_CONTEXT_FILES, "files and folders")
 
 

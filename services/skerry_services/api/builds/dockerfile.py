@@ -234,5 +234,6 @@ def _check_arguments(instruction: Instruction, escape: str) -> None:
     if keyword == "WORKDIR":
         given[:] = [instruction.rest]
     if keyword not in (*_COMMANDS, *NOTES):
+        check_size(keyword, len(given), limits.MAX_ARGUMENTS, "arguments")
         for word in (*given, *instruction.flags.values()):
             words.expand(word, None, escape, has_quotes=not instruction.is_json)

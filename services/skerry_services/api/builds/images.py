@@ -141,7 +141,7 @@ async def pull(workshop: Workshop, reference: str, login: RegistryLogin) -> Conf
     async def work() -> dict[str, Any]:
         sandbox = await workshop.sandbox()
         # A registry sends its clients on to other hosts, for tokens and for layers.
-        await sandbox.set_policy([host, "GET,HEAD *"], spec.deny)
+        await sandbox.set_policy([host, "GET,HEAD *", *spec.allow], spec.deny)
         try:
             await workshop.script(_COPY, f"docker://{reference}", stdin=json.dumps(logins).encode())
         except StepFailedError as error:

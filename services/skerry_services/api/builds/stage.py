@@ -112,7 +112,7 @@ class Stage:
         before = self._variables
         for name, value in pairs:
             self._config.env[self._expand(name, before)] = self._expand(value, before)
-            check_env(self._config.env)
+        check_env(self._config.env)
 
     async def _user(self, instruction: Instruction) -> None:
         self._config.user = self._expand(instruction.words[0])
@@ -162,7 +162,7 @@ class Stage:
                 found.append(copying.from_url(source))
             else:
                 raise InvalidArgumentError("COPY cannot download; use ADD")
-            copying.check_count(found)
+            copying.check_count(sum(len(each.entries) or 1 for each in found))
         flags = {name: self._expand(value) for name, value in instruction.flags.items()}
         destination = self._expand(last, None, has_quotes)
         copy = copying.Copy(
@@ -185,7 +185,7 @@ class Stage:
     async def _start(self) -> None:
         workshop, request, config = self._workshop, self._request, self._config
         if request.HasField("start"):
-            # An inherited check is for an inherited command.
+            # With the command turned off, a check that was written for it would never pass.
             config.start, config.ready = request.start, config.ready if request.start else ""
         if request.HasField("ready"):
             config.ready = request.ready
@@ -224,7 +224,7 @@ class Stage:
                 args[name] = self._expand(default, variables)
             elif name in self._global_args:
                 args[name] = self._global_args[name]
-            check_env(args)
+        check_env(args)
 
     def _path(self, path: str) -> str:
         path = context.absolute(posixpath.join(self._config.cwd or "/", path))
