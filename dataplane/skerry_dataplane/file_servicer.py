@@ -128,7 +128,7 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
         self, request_iterator: AsyncIterator[pb.UploadFilesRequest], context: Context
     ) -> Empty:
         request, order = await _next(request_iterator), TreeOrder()
-        async with self._job(request, "upload") as (job, _):
+        async with self._job(request, "upload", override=request.override_permissions) as (job, _):
             await context.send_initial_metadata([ACCEPTED])
             while True:
                 _check_pieces(request, order)

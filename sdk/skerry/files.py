@@ -202,14 +202,20 @@ class AsyncFiles:
         destination: AnyPath,
         *,
         user: str | None = None,
+        override_permissions: bool = False,
         on_progress: OnProgress | None = None,
     ) -> Copied:
-        """Copies a local file or folder to `destination`, or into it if that ends in a slash."""
+        """Copies a local file or folder to `destination`, or into it if that ends in a slash.
+
+        With `override_permissions` it writes wherever root could, and `user` only owns the copies.
+        """
         top, target = Path(os.fsdecode(source)), os.fsdecode(destination)
         _packing.check_source(top)
         if target.endswith("/"):
             target += name_of(os.fsdecode(source))
-        first = self._request(pb.UploadFilesRequest, target, user)
+        first = self._request(
+            pb.UploadFilesRequest, target, user, override_permissions=override_permissions
+        )
         total = await self._transport.off_loop(partial(_packing.measure, top)) if on_progress else 0
 
         async def requests(copied: Copied) -> AsyncIterator[pb.UploadFilesRequest]:

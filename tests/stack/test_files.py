@@ -43,7 +43,7 @@ def test_what_is_written_is_read_back_and_seen_by_commands(sandbox):
     assert b"MemTotal" in files.read("/proc/meminfo")
 
 
-def test_a_user_gets_the_kernels_answer_and_the_agent_stays_root(sandbox):
+def test_a_user_gets_the_kernels_answer_and_the_agent_stays_root(sandbox, tmp_path):
     files = sandbox.files
     sandbox.run(
         "mkdir -m 777 /tmp/open; cd /tmp/open; echo a >roots; echo b >secret; chmod 600 secret;"
@@ -57,6 +57,10 @@ def test_a_user_gets_the_kernels_answer_and_the_agent_stays_root(sandbox):
     assert refusal(files.write, "/etc/new", "x", user="user") == "FILE_ACCESS_DENIED"
     assert refusal(files.remove, "/etc/passwd", user="user") == "FILE_ACCESS_DENIED"
     assert refusal(files.stat, "/", user="nobody-here") == "USER_NOT_FOUND"
+    (tmp_path / "file").touch()
+    assert refusal(files.upload, tmp_path, "/app", user="user") == "FILE_ACCESS_DENIED"
+    files.upload(tmp_path, "/app", user="user", override_permissions=True)
+    assert files.stat("/app").owner == files.stat("/app/file").owner == "user"
     assert files.write(mine.path, "by root").owner == "user"
     assert sandbox.run("id -u; id -G").stdout == "0\n0\n"
 

@@ -3,13 +3,17 @@
 import ctypes
 import errno
 import os
+import struct
 
 from skerry_guest.agent.accounts import Account
 from skerry_guest.protocol import Refusal
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 # On x86_64. libc's own functions would change every thread.
-_SETGROUPS, _SETRESUID, _SETRESGID = 116, 117, 119
+_SETGROUPS, _SETRESUID, _SETRESGID, _CAPSET = 116, 117, 119, 126
+_CAPABILITIES_VERSION = 0x20080522
+# CAP_CHOWN, CAP_DAC_OVERRIDE and CAP_FOWNER.
+_OVER_FILES = 0b1011
 _DENIED = ("FILE_ACCESS_DENIED", "is closed to this user; name another user, or change its mode")
 _FULL = ("SANDBOX_DISK_FULL", "does not fit on its disk; remove files, or grow the disk")
 _EXPLANATIONS = {
@@ -41,6 +45,13 @@ def become(account: Account) -> None:
         call_libc("syscall", _SETGROUPS, len(account.groups), groups)
         call_libc("syscall", _SETRESGID, -1, account.gid, -1)
         call_libc("syscall", _SETRESUID, -1, account.uid, -1)
+
+
+def override_permissions() -> None:
+    """Gives the thread back root's power over files. What it makes is still the user's."""
+    if os.geteuid():
+        this_thread = struct.pack("Ii", _CAPABILITIES_VERSION, 0)
+        call_libc("syscall", _CAPSET, this_thread, struct.pack("II16x", _OVER_FILES, _OVER_FILES))
 
 
 def explain(error: Exception, path: str) -> Refusal:

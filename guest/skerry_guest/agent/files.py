@@ -39,6 +39,8 @@ def _begin(first: Frame) -> Steps:
         case "watch":
             return (yield from watching.watch(path, **options))
         case "upload":
+            if options["override"]:
+                acting.override_permissions()
             return (yield from trees.upload(path))
         case "download":
             return (yield from trees.download(path, step_bytes=step_bytes, **options))

@@ -77,10 +77,13 @@ def plan_copies(pairs: list[str]) -> Callable[[Sandbox], None]:
         for source, destination in copies:
             if Path(source).is_dir():
                 source += "/."
-            elif _is_folder(sandbox, destination, None):
+            elif _is_folder(sandbox, destination, "root" if destination.startswith("/") else None):
                 destination = _inside(destination)
             with _progress(source.removesuffix("/."), quiet=False) as on_progress:
-                copied = sandbox.files.upload(source, destination, on_progress=on_progress)
+                # An image's user can seldom make a folder such as /app.
+                copied = sandbox.files.upload(
+                    source, destination, override_permissions=True, on_progress=on_progress
+                )
             _warn_of_skipped(copied)
 
     return carry_out

@@ -665,6 +665,7 @@ class UploadFilesRequest(_message.Message):
     CWD_FIELD_NUMBER: _builtins.int
     PIECES_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
+    OVERRIDE_PERMISSIONS_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     path: _builtins.str
@@ -675,6 +676,8 @@ class UploadFilesRequest(_message.Message):
     """Where a relative path starts. The default is the sandbox's working folder, or the user's home."""
     finish: _builtins.bool
     """Marks the last request. A stream that ends without it fails, and keeps only its whole files."""
+    override_permissions: _builtins.bool
+    """Writes wherever root could. What is new still belongs to `user`."""
     @_builtins.property
     def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___TreePiece]:
         """The next pieces: up to 1000, with up to 1 MiB of data in all."""
@@ -688,10 +691,11 @@ class UploadFilesRequest(_message.Message):
         cwd: _builtins.str = ...,
         pieces: _abc.Iterable[Global___TreePiece] | None = ...,
         finish: _builtins.bool = ...,
+        override_permissions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "finish", b"finish", "path", b"path", "pieces", b"pieces", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "finish", b"finish", "override_permissions", b"override_permissions", "path", b"path", "pieces", b"pieces", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
