@@ -26,11 +26,12 @@ def sandbox(stack):
 
 @pytest.fixture(scope="session")
 def debian(internet):
-    """Serves Debian's archive, and returns the names at which guests look for it."""
-    folders = {each.name: each for each in mirror.build(assets.builder).iterdir()}
+    """Serves Debian's archive at the names where guests look for it."""
+    copy = mirror.build(assets.builder)
+    folders = {each.name: each for each in copy.glob("hosts/*")}
     internet.site.folders.update(folders)
     internet.names.update(dict.fromkeys(folders, SHARED))
-    return list(folders)
+    return copy
 
 
 @pytest.fixture

@@ -11,14 +11,15 @@ from urllib.parse import unquote, urlsplit
 
 from skerry_guest.recipe.base import build_base
 
-PACKAGES = (
-    *("chromium-headless-shell", "libnss3-tools", "fonts-dejavu-core"),
-    *("docker.io", "docker-cli"),
-)
+SERVED = ("chromium-headless-shell", "libnss3-tools", "fonts-dejavu-core")
+# An emulated guest would take minutes over these, so they are unpacked here.
+UNPACKED = ("docker.io", "docker-cli")
+# Some of the indexes expire after a week. This is read once, as a run may pass midnight.
+_TODAY = time.strftime("%F")
 
 
 def build(builder):
-    """Returns a folder that has one for each host."""
+    """Returns a folder with `hosts`, which has one for each, and `unpacked`."""
     base = build_base(builder)
 
     def read(path):
@@ -29,28 +30,33 @@ def build(builder):
         builder.progress.step("Copying Debian's packages for the sealed world")
         proxies = dict.fromkeys(("http", "https"), builder.proxy) if builder.proxy else None
         opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
-        schemes, lines = {}, []
+        hosts, schemes, lines = folder / "hosts", {}, []
 
         def fetch(name):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (hosts / name).parent.mkdir(parents=True, exist_ok=True)
             url = f"{schemes[name.partition('/')[0]]}://{name}"
-            with opener.open(url, timeout=120) as source, (folder / name).open("wb") as copy:
+            with opener.open(url, timeout=120) as source, (hosts / name).open("wb") as copy:
                 shutil.copyfileobj(source, copy)
+            return hosts / name
 
         for *_, url, suite, _ in map(str.split, read("/etc/apt/sources.list").splitlines()):
             parts = urlsplit(url)
             schemes[parts.netloc], archive = parts.scheme, f"{parts.netloc}{parts.path}"
             for index in ("InRelease", "main/binary-amd64/Packages.xz"):
                 fetch(f"{archive}/dists/{suite}/{index}")
-            lines.append(f"deb [trusted=yes] file:{folder}/{archive} {suite} main\n")
-        for line in _plan(builder, folder / "apt", "".join(lines), read("/var/lib/dpkg/status")):
-            fetch(unquote(line.split("'")[1]).removeprefix(f"file:{folder}/"))
+            lines.append(f"deb [trusted=yes] file:{hosts}/{archive} {suite} main\n")
+        plan = _planner(builder, folder / "apt", "".join(lines), read("/var/lib/dpkg/status"))
+        for packages in (SERVED, UNPACKED):
+            for url in plan(packages):
+                package = fetch(url.removeprefix(f"file:{hosts}/"))
+                if packages is UNPACKED:
+                    builder.run("dpkg-deb", "--extract", package, folder / "unpacked")
+        shutil.rmtree(folder / "apt")
 
-    # Some of the indexes expire after a week.
-    return builder.cached("mirror", [base.name, time.strftime("%F"), *PACKAGES], fill)
+    return builder.cached("mirror", [base.name, _TODAY, *SERVED, "", *UNPACKED], fill)
 
 
-def _plan(builder, root, sources, status):
+def _planner(builder, root, sources, status):
     """Has apt say which files the packages need, on top of what the base template has."""
     for name in ("etc/apt/apt.conf.d", "var/lib/apt/lists", "var/cache/apt", "var/lib/dpkg"):
         (root / name).mkdir(parents=True)
@@ -63,7 +69,10 @@ def _plan(builder, root, sources, status):
     )
     env = {"APT_CONFIG": str(root / "apt.conf")}
     builder.run("apt-get", "update", env=env)
-    install = ("apt-get", "install", "-qq", "--print-uris", "--no-install-recommends", *PACKAGES)
-    plan = subprocess.run(install, env=env, check=True, capture_output=True, text=True).stdout
-    shutil.rmtree(root)
-    return plan.splitlines()
+
+    def plan(packages):
+        ask = ("apt-get", "install", "-qq", "--print-uris", "--no-install-recommends", *packages)
+        lines = subprocess.check_output(ask, env=env, text=True).splitlines()
+        return [unquote(line.split("'")[1]) for line in lines]
+
+    return plan
