@@ -9,14 +9,18 @@ each noun. `blocking` derives the rest from it.
 
 from skerry.audit import AuditRecord
 from skerry.blocking import Client, Sandbox
+from skerry.builds import Build
 from skerry.checkpoints import Checkpoint
 from skerry.client import AsyncClient
 from skerry.errors import SkerryError
+from skerry.events import Event
+from skerry.file_info import Copied, FileEvent, FileInfo
 from skerry.ports import Forward, Preview
 from skerry.process import AsyncProcess, Process
 from skerry.results import Exit, Output, ProcessInfo, Result, Terminal
 from skerry.sandbox import AsyncSandbox, SandboxInfo
 from skerry.secrets import Rate, SecretInfo
+from skerry.templates import Template
 from skerry.timers import Idle, Schedule
 from skerry.volumes import Mount, Volume
 
@@ -25,9 +29,14 @@ __all__ = [
     "AsyncProcess",
     "AsyncSandbox",
     "AuditRecord",
+    "Build",
     "Checkpoint",
     "Client",
+    "Copied",
+    "Event",
     "Exit",
+    "FileEvent",
+    "FileInfo",
     "Forward",
     "Idle",
     "Mount",
@@ -42,6 +51,7 @@ __all__ = [
     "Schedule",
     "SecretInfo",
     "SkerryError",
+    "Template",
     "Terminal",
     "Volume",
 ]
