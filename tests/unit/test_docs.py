@@ -22,7 +22,7 @@ def first_cells(page):
 def test_every_setting_and_command_is_described():
     assert set(Settings.model_fields) <= first_cells("settings.md")
     rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)
-    described = set(re.findall(r"(?:^|, )`(\w+)", "\n".join(rows), re.MULTILINE))
+    described = set(re.findall(r"(?:^|, )`([\w-]+)", "\n".join(rows), re.MULTILINE))
     assert set(typer.main.get_command(cli.app).commands) <= described
 
 
