@@ -76,9 +76,9 @@ ROUTES = sorted(map(Route, METHODS.values()), key=lambda route: -len(route.shape
 
 
 def matching(raw_path: str) -> Iterator[tuple[Route, dict[str, str]]]:
-    """The routes of the best shape that fits, each with its variables, still percent-encoded."""
-    shape = None
+    """For each verb, the best route that fits, with its variables, still percent-encoded."""
+    verbs = set()
     for route in ROUTES:
-        if shape in (None, route.shape) and (match := route.pattern.fullmatch(raw_path)):
-            shape = route.shape
+        if route.verb not in verbs and (match := route.pattern.fullmatch(raw_path)):
+            verbs.add(route.verb)
             yield route, dict(zip(route.variables, match.groups(), strict=True))
