@@ -156,8 +156,8 @@ def test_the_agent_outlasts_a_guest_with_no_memory(sandbox):
 def test_the_agent_outlasts_a_guest_with_no_pids(sandbox):
     """The limit is lowered, as an emulated guest takes a minute to reach the real one."""
     limit = "/sys/fs/cgroup/skerry/pids.max"
-    usual, threads = sandbox.run(["cat", limit, "/proc/sys/kernel/threads-max"]).stdout.split()
-    assert int(usual) < int(threads)
+    usual = int(sandbox.run(["cat", limit]).stdout)
+    assert 1024 < usual < 1536
     bomb = sandbox.start(f"echo 20 >{limit}; while :; do sleep 600 & done", detached=True)
     assert b"fork" in next(bomb.output()).data
     with pytest.raises(errors.ResourceExhaustedError, match="process ids") as error:

@@ -2,7 +2,7 @@ import asyncio
 import logging
 from pathlib import Path
 
-from skerry_guest.agent import network
+from skerry_guest.agent import footing, network
 from skerry_guest.agent.cgroups import Cgroups
 from skerry_guest.agent.server import Agent
 
@@ -11,6 +11,7 @@ def main() -> None:
     logging.basicConfig(format="agent: %(message)s")
     Path("/proc/self/comm").write_text("skerry-agent")
     listener = network.configure()
+    footing.secure()
     asyncio.run(Agent(Cgroups()).serve(listener))
 
 

@@ -9,6 +9,9 @@ _ROOT = "/sys/fs/cgroup/skerry"
 _AGENT = f"{_ROOT}-agent"
 # For the kernel's threads and the agent's, which a fork bomb would otherwise leave without any.
 _RESERVED_PIDS = 256
+# A forked shell costs about 200 KiB. A fork bomb must run out of pids before it does of memory,
+# because the kernel frees too little with each kill to ever catch up with one.
+_MEMORY_BYTES_PER_PID = 320 << 10
 
 
 class Cgroups:
@@ -22,6 +25,8 @@ class Cgroups:
         with suppress(OSError):
             limits = (Path("/proc/sys/kernel", name) for name in ("threads-max", "pid_max"))
             pids = min(int(limit.read_bytes()) for limit in limits) - _RESERVED_PIDS
+            memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            pids = min(pids, memory_bytes // _MEMORY_BYTES_PER_PID)
             _write(f"{_ROOT}/../cgroup.subtree_control", b"+pids")
             _write(f"{_ROOT}/pids.max", b"%d" % pids)
 
