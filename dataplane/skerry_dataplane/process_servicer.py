@@ -17,6 +17,7 @@ from skerry.v1 import process_pb2_grpc
 from skerry_common import ids, validation
 from skerry_common.interceptor import Context, ends_with_caller
 from skerry_dataplane import processes
+from skerry_dataplane.joining import joined
 from skerry_dataplane.machine import Machine
 from skerry_dataplane.machines import Machines
 from skerry_guest.protocol import Header
@@ -121,8 +122,8 @@ async def _as_activity(
     machine: Machine, events: AsyncGenerator[pb.ProcessEvent, None]
 ) -> AsyncIterator[pb.ProcessEvent]:
     with machine.activity.in_use():
-        async with aclosing(events):
-            async for event in events:
+        async with aclosing(joined(events)) as ready:
+            async for event in ready:
                 yield event
 
 
