@@ -91,6 +91,13 @@ class AsyncVolumes:
         found = await self._transport.pages("ListVolumes", request, "volumes")
         return [Volume.from_message(each) for each in found]
 
+    async def release(self, volume: str) -> Volume:
+        """Takes it from sandboxes whose delete cannot finish, and gives up what they wrote."""
+        request = build(
+            volume_pb2.ReleaseVolumeRequest, volume=volume, request_id=str(uuid.uuid4())
+        )
+        return Volume.from_message(await self._transport.call_repeating("ReleaseVolume", request))
+
     async def delete(self, volume: str) -> None:
         """Destroys its files. It is refused while a sandbox holds it."""
         request = build(volume_pb2.DeleteVolumeRequest, volume=volume, request_id=str(uuid.uuid4()))
@@ -104,4 +111,5 @@ class Volumes:
     create = blocking(AsyncVolumes.create)
     get = blocking(AsyncVolumes.get)
     list = blocking(AsyncVolumes.list)
+    release = blocking(AsyncVolumes.release)
     delete = blocking(AsyncVolumes.delete)

@@ -11,6 +11,7 @@ from skerry_common import ids
 from skerry_store.database import Database
 
 ID_PREFIX = "vol"
+NOT_FLUSHED = "VOLUME_NOT_FLUSHED"
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,33 @@ async def mark_written(transaction: Database, id: str, snapshot_id: str) -> None
     await transaction.rows(query, id, snapshot_id)
 
 
-async def mark_detached(transaction: Database, sandbox_id: str, slot: int) -> None:
-    """What the sandbox still has is a copy from then on, so it is never stored a second time."""
-    query = "UPDATE sandboxes SET volumes = jsonb_set(volumes, $2, 'true') WHERE id = $1"
-    await transaction.rows(query, sandbox_id, [str(slot), "is_clone"])
+async def release(transaction: Database, project_id: str, id: str) -> None:
+    """From the holders that are being deleted. It raises if that would leave a writer."""
+    held = await transaction.rows(
+        """
+        SELECT id, slot - 1 AS slot
+        FROM sandboxes, jsonb_array_elements(volumes) WITH ORDINALITY AS each (mount, slot)
+        WHERE project_id = $1 AND state = 'deleting' AND mount ->> 'volume' = $2
+        """,
+        *(project_id, id),
+    )
+    for row in held:
+        await mark_detached(transaction, row["id"], row["slot"])
+    volume = await find(transaction, project_id, id)
+    _refuse_if_held(volume, volume.writers)
+
+
+async def mark_detached(transaction: Database, sandbox_id: str, slot: int) -> bool:
+    """False if it was already. What the sandbox still has is a copy, and is never stored again."""
+    query = "UPDATE sandboxes SET volumes = jsonb_set(volumes, $2, 'true')"
+    condition = "id = $1 AND volumes #> $2 = 'false' RETURNING id"
+    flag = [str(slot), "is_clone"]
+    return bool(await transaction.rows(f"{query} WHERE {condition}", sandbox_id, flag))
+
+
+async def mark_unflushed(database: Database, sandbox_id: str) -> None:
+    query = "UPDATE sandboxes SET failure_reason = $2 WHERE id = $1"
+    await database.rows(query, sandbox_id, NOT_FLUSHED)
 
 
 async def _lock(transaction: Database, project_id: str, id: str) -> Volume:

@@ -58,6 +58,8 @@ def test_there_is_one_writer_or_many_readers(stack, volume):
         outcomes = list(pool.map(create, ["Data:/data"] * 4))
     (writer,) = (outcome for outcome in outcomes if outcome != "VOLUME_IN_USE")
     with writer:
+        writer.run("echo early >/data/file")
+        writer.suspend()
         writer.run("echo mine >/data/file")
         writer.suspend()
         assert f"written by sandbox {writer.id}" in stack.complaint("create", "-v", "Data:/d:ro")
@@ -116,6 +118,27 @@ def test_nothing_is_lost_to_a_dead_vm_or_a_store_that_is_down(stack, volume):
         assert stack.client.volumes.get("Data").writer == writer.id
     eventually(lambda: not stack.client.volumes.get("Data").writer)
     assert read(stack) == "before\nafter\n"
+
+
+def test_a_writer_that_cannot_be_deleted_can_be_given_up(stack, volume):
+    stack.ok("run", "-v", "Data:/data", "--shell", "--", "echo kept >/data/file")
+    writer = stack.client.create(volumes="Data:/data")
+    writer.run("echo lost >/data/file")
+    assert writer.id in stack.complaint("volume", "release", "Data")
+    with immutable(stack.objects()[0].parent):
+        with pytest.raises(errors.UnavailableError):
+            writer.delete()
+        stack.ok("volume", "release", "Data")
+    eventually(lambda: writer.id not in stack.ok("ls", "-q"))
+    assert read(stack) == "kept\n"
+
+
+def test_a_damaged_volume_is_named_and_does_not_stop_a_reboot(stack, volume):
+    with stack.client.create(volumes="Data:/data") as box:
+        box.run("umount /data && head -c 1M /dev/zero >/dev/vdc")
+        box.reboot()
+        assert "Read-only" in box.run("touch /data/file").stderr
+    assert "cannot be mounted" in stack.complaint("create", "-v", "Data:/data")
 
 
 def test_a_deleted_volume_leaves_the_store(stack):

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from skerry_guest.protocol import Call, Connection, Frame, Refusal
@@ -20,8 +21,11 @@ async def _mount(request: Frame, connection: Connection) -> None:
         await asyncio.sleep(0.002)
     if not Path("/sys/fs/ext4", drive).exists():
         try:
-            _attach(f"/dev/{drive}", path, asked["read_only"])
+            _attach(f"/dev/{drive}", path, "ext4", asked["read_only"], b"noinit_itable")
         except OSError as error:
+            # Otherwise programs would write to the root disk, and take that for the volume.
+            with suppress(OSError):
+                _attach("none", path, "tmpfs", read_only=True)
             raise Refusal(
                 "MOUNT_FAILED",
                 f"the volume cannot be mounted at {str(path)!r} ({error.strerror}); choose another "
@@ -34,11 +38,11 @@ async def _mount(request: Frame, connection: Connection) -> None:
     await connection.send({})
 
 
-def _attach(device: str, path: Path, read_only: bool) -> None:
+def _attach(device: str, path: Path, kind: str, read_only: bool, options: bytes = b"") -> None:
     path.mkdir(parents=True, exist_ok=True)
     flags = ctypes.c_ulong(_MS_NOATIME | (_MS_RDONLY if read_only else 0))
     libc = ctypes.CDLL(None, use_errno=True)
-    if libc.mount(device.encode(), bytes(path), b"ext4", flags, b"noinit_itable"):
+    if libc.mount(device.encode(), bytes(path), kind.encode(), flags, options):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 

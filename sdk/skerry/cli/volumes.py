@@ -1,4 +1,4 @@
-"""volume create, ls, get and rm."""
+"""volume create, ls, get, release and rm."""
 
 from dataclasses import asdict
 from typing import Annotated
@@ -50,6 +50,12 @@ def get(name: Name, as_json: options.Json = False) -> None:
         print_json(asdict(volume))
     else:
         print_table(zip(_COLUMNS, _describe(volume), strict=True))
+
+
+@app.command()
+def release(name: Name) -> None:
+    """Take a volume from sandboxes whose delete cannot finish, and give up what they wrote."""
+    Client().volumes.release(name)
 
 
 @app.command()

@@ -176,6 +176,32 @@ class ListVolumesResponse(_message.Message):
 Global___ListVolumesResponse: _TypeAlias = ListVolumesResponse  # noqa: Y015
 
 @_typing.final
+class ReleaseVolumeRequest(_message.Message):
+    """The request of ReleaseVolume."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VOLUME_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    volume: _builtins.str
+    """The volume's id or name."""
+    request_id: _builtins.str
+    """Optional. A repeat with the same value, within a day, changes nothing."""
+    def __init__(
+        self,
+        *,
+        volume: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "volume", b"volume"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseVolumeRequest: _TypeAlias = ReleaseVolumeRequest  # noqa: Y015
+
+@_typing.final
 class DeleteVolumeRequest(_message.Message):
     """The request of DeleteVolume."""
 

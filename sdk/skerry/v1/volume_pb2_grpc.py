@@ -52,6 +52,11 @@ class VolumeServiceStub:
                 request_serializer=skerry_dot_v1_dot_volume__pb2.ListVolumesRequest.SerializeToString,
                 response_deserializer=skerry_dot_v1_dot_volume__pb2.ListVolumesResponse.FromString,
                 _registered_method=True)
+        self.ReleaseVolume = channel.unary_unary(
+                '/skerry.v1.VolumeService/ReleaseVolume',
+                request_serializer=skerry_dot_v1_dot_volume__pb2.ReleaseVolumeRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_volume__pb2.Volume.FromString,
+                _registered_method=True)
         self.DeleteVolume = channel.unary_unary(
                 '/skerry.v1.VolumeService/DeleteVolume',
                 request_serializer=skerry_dot_v1_dot_volume__pb2.DeleteVolumeRequest.SerializeToString,
@@ -85,6 +90,14 @@ class VolumeServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReleaseVolume(self, request, context):
+        """Takes a volume from holders whose delete cannot finish, as when their node is lost. It keeps
+        the content that it had before them, and what they wrote is given up.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteVolume(self, request, context):
         """Deletes a volume that no sandbox holds. Checkpoints and forks keep their copies.
         """
@@ -109,6 +122,11 @@ def add_VolumeServiceServicer_to_server(servicer, server):
                     servicer.ListVolumes,
                     request_deserializer=skerry_dot_v1_dot_volume__pb2.ListVolumesRequest.FromString,
                     response_serializer=skerry_dot_v1_dot_volume__pb2.ListVolumesResponse.SerializeToString,
+            ),
+            'ReleaseVolume': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseVolume,
+                    request_deserializer=skerry_dot_v1_dot_volume__pb2.ReleaseVolumeRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_volume__pb2.Volume.SerializeToString,
             ),
             'DeleteVolume': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteVolume,
@@ -199,6 +217,33 @@ class VolumeService:
             '/skerry.v1.VolumeService/ListVolumes',
             skerry_dot_v1_dot_volume__pb2.ListVolumesRequest.SerializeToString,
             skerry_dot_v1_dot_volume__pb2.ListVolumesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseVolume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.VolumeService/ReleaseVolume',
+            skerry_dot_v1_dot_volume__pb2.ReleaseVolumeRequest.SerializeToString,
+            skerry_dot_v1_dot_volume__pb2.Volume.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,10 @@ class VolumeServiceStub:
     """Returns a volume."""
     ListVolumes: _grpc.UnaryUnaryMultiCallable[_volume_pb2.ListVolumesRequest, _volume_pb2.ListVolumesResponse]
     """Lists volumes, by name."""
+    ReleaseVolume: _grpc.UnaryUnaryMultiCallable[_volume_pb2.ReleaseVolumeRequest, _volume_pb2.Volume]
+    """Takes a volume from holders whose delete cannot finish, as when their node is lost. It keeps
+    the content that it had before them, and what they wrote is given up.
+    """
     DeleteVolume: _grpc.UnaryUnaryMultiCallable[_volume_pb2.DeleteVolumeRequest, _empty_pb2.Empty]
     """Deletes a volume that no sandbox holds. Checkpoints and forks keep their copies."""
 
@@ -58,6 +62,10 @@ class VolumeServiceAsyncStub(VolumeServiceStub):
     """Returns a volume."""
     ListVolumes: _aio.UnaryUnaryMultiCallable[_volume_pb2.ListVolumesRequest, _volume_pb2.ListVolumesResponse]  # type: ignore[assignment]
     """Lists volumes, by name."""
+    ReleaseVolume: _aio.UnaryUnaryMultiCallable[_volume_pb2.ReleaseVolumeRequest, _volume_pb2.Volume]  # type: ignore[assignment]
+    """Takes a volume from holders whose delete cannot finish, as when their node is lost. It keeps
+    the content that it had before them, and what they wrote is given up.
+    """
     DeleteVolume: _aio.UnaryUnaryMultiCallable[_volume_pb2.DeleteVolumeRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Deletes a volume that no sandbox holds. Checkpoints and forks keep their copies."""
 
@@ -89,6 +97,16 @@ class VolumeServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_volume_pb2.ListVolumesResponse, _abc.Awaitable[_volume_pb2.ListVolumesResponse]]:
         """Lists volumes, by name."""
+
+    @_abc_1.abstractmethod
+    def ReleaseVolume(
+        self,
+        request: _volume_pb2.ReleaseVolumeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_volume_pb2.Volume, _abc.Awaitable[_volume_pb2.Volume]]:
+        """Takes a volume from holders whose delete cannot finish, as when their node is lost. It keeps
+        the content that it had before them, and what they wrote is given up.
+        """
 
     @_abc_1.abstractmethod
     def DeleteVolume(

@@ -165,6 +165,14 @@ class Intents:
             raise errors.UnavailableError(
                 f"sandbox {sandbox.id} will be deleted when it can be: {error}", error.reason
             ) from None
+        if sandbox.spec.volumes:
+            gone = await sandboxes.get(self._database, sandbox.id)
+            if gone.failure_reason == volumes.NOT_FLUSHED:
+                raise errors.DataLossError(
+                    f"sandbox {sandbox.id} is deleted, but its guest did not flush its files; its "
+                    "volumes have only what had been synced",
+                    volumes.NOT_FLUSHED,
+                )
 
     async def _insert(
         self, caller: Caller, spec: Spec, heads: Heads, request_id: str

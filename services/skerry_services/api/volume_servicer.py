@@ -53,6 +53,15 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
         items, token = page.cut([each.to_message() for each in found], lambda item: item.name)
         return pb.ListVolumesResponse(volumes=items, next_page_token=token)
 
+    async def ReleaseVolume(self, request: pb.ReleaseVolumeRequest, context: Context) -> pb.Volume:
+        check_request_id(request.request_id)
+        project_id = caller().project_id
+        async with self._database.transaction() as transaction:
+            id = (await volumes.find(transaction, project_id, request.volume)).id
+            if await receipts.claim(transaction, "release", id, request_id=request.request_id):
+                await volumes.release(transaction, project_id, id)
+            return (await volumes.find(transaction, project_id, id)).to_message()
+
     async def DeleteVolume(self, request: pb.DeleteVolumeRequest, context: Context) -> Empty:
         check_request_id(request.request_id)
         project_id = caller().project_id

@@ -2,6 +2,8 @@
 
 from contextlib import AsyncExitStack
 
+from tenacity import retry, retry_if_exception, stop_after_attempt
+
 from skerry.errors import SkerryError
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry.internal.v1.common_pb2 import Mount
@@ -14,6 +16,8 @@ from skerry_store.database import Database
 from skerry_store.lifecycle import State
 from skerry_store.sandboxes import Sandbox
 from skerry_store.snapshots import Snapshot
+
+_FLUSH_TRIES = 4
 
 
 class Mounts:
@@ -46,7 +50,7 @@ class Mounts:
             return
         session = await self._session_for(sandbox, sandbox.node)
         if sandbox.is_resident:
-            await _stop(session, sandbox.id)
+            await self._stop(session, sandbox.id)
         for slot in slots:
             await self._store(session, sandbox, slot)
 
@@ -54,6 +58,21 @@ class Mounts:
         """Any node can take the volumes out of a suspended sandbox's snapshot."""
         others = [] if sandbox.is_resident else self._fleet.connected()
         return self._fleet.get(node) or next(iter(others), None) or await self._fleet.session(node)
+
+    async def _stop(self, session: Session, id: str) -> None:
+        """A guest that will not flush must not make its sandbox impossible to delete."""
+        try:
+            await _flush(session, id)
+        except SkerryError as error:
+            if is_passing(error):
+                raise
+            if _is_alive(error):
+                await volumes.mark_unflushed(self._database, id)
+        try:
+            await session.send(pb.Command(pause=pb.PauseSandbox(sandbox_id=id)))
+        except SkerryError as error:
+            if is_passing(error):
+                raise
 
     async def _store(self, session: Session, sandbox: Sandbox, slot: int) -> None:
         volume_id, id = sandbox.spec.volumes[slot].volume, ids.new(SNAPSHOT_PREFIX)
@@ -71,7 +90,7 @@ class Mounts:
                 detach.fallback.CopyFrom(await self._fetching(sandbox.disk_snapshot, held))
             stored = (await session.send(pb.Command(detach=detach))).snapshot
             async with self._database.transaction() as transaction:
-                if stored.sha256:
+                if await volumes.mark_detached(transaction, sandbox.id, slot) and stored.sha256:
                     snapshot = Snapshot(
                         id=id,
                         organisation_id=sandbox.organisation_id,
@@ -85,17 +104,17 @@ class Mounts:
                     )
                     await snapshots.insert(transaction, snapshot)
                     await volumes.mark_written(transaction, volume_id, id)
-                await volumes.mark_detached(transaction, sandbox.id, slot)
 
     async def _fetching(self, snapshot_id: str, held: AsyncExitStack) -> pb.FetchSnapshot:
         snapshot = await snapshots.get(self._database, snapshot_id)
         return await held.enter_async_context(self._objects.fetching(snapshot))
 
 
-async def _stop(session: Session, id: str) -> None:
-    """A pause has the guest flush first. One whose VM has ended has nothing more to give."""
-    try:
-        await session.send(pb.Command(pause=pb.PauseSandbox(sandbox_id=id)))
-    except SkerryError as error:
-        if is_passing(error):
-            raise
+def _is_alive(error: BaseException) -> bool:
+    """Any other failure of a flush says that the VM has ended, and so has nothing more to give."""
+    return getattr(error, "reason", "") in ("FLUSH_TIMED_OUT", "AGENT_FAILED", "GUEST_ERROR")
+
+
+@retry(retry=retry_if_exception(_is_alive), stop=stop_after_attempt(_FLUSH_TRIES), reraise=True)
+async def _flush(session: Session, id: str) -> None:
+    await session.send(pb.Command(flush=pb.FlushSandbox(sandbox_id=id)))
