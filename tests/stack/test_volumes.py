@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from skerry import Mount, errors
+from skerry import Client, Mount, errors
+from skerry_store import keys
+from skerry_store.database import open_database
 from tests.support.faults import immutable
 from tests.support.waiting import eventually
 
@@ -151,6 +153,18 @@ def test_a_deleted_volume_leaves_the_store(stack):
     assert set(stack.objects("snp-*")) - before
     stack.ok("volume", "rm", "brief")
     eventually(lambda: set(stack.objects("snp-*")) <= before)
+
+
+async def test_another_project_cannot_reach_it(stack, volume):
+    async with open_database(stack.database_url) as database:
+        await keys.register(database, key := keys.generate(), project="without-volumes")
+    with Client(stack.address, key) as other:
+        assert other.volumes.list() == []
+        for reach in (other.volumes.get, other.volumes.release, other.volumes.delete):
+            with pytest.raises(errors.NotFoundError):
+                reach(volume.id)
+        with pytest.raises(errors.NotFoundError):
+            other.create(volumes={volume.id: "/data"})
 
 
 def test_bad_input_is_named_and_takes_no_lock(stack, volume):
