@@ -252,3 +252,33 @@ def test_a_port_is_a_websocket(stack, web, sandbox):
     assert [each["id"] for each in web.ok("GET", previews)["previews"]] == [made["id"]]
     web.ok("DELETE", f"{previews}/{made['id']}")
     servers.kill()
+
+
+def test_a_template_is_built_from_an_upload(web, tmp_path):
+    (tmp_path / "note").write_text("hello")
+    subprocess.run(["tar", "-cf", "context.tar", "note"], cwd=tmp_path, check=True)
+    upload = json.loads(curl(web, "/v1/uploads", "--data-binary", f"@{tmp_path}/context.tar"))
+    dockerfile = "FROM base\nCOPY note /note\nRUN cat /note\n"
+    asked = {"name": "over-http", "dockerfile": dockerfile, "context_upload": upload["sha256"]}
+    watch = ("GET", f"/v1/builds/{web.ok('POST', '/v1/builds', asked)['id']}:watch")
+    with web.open(*watch) as response:
+        seen = [next(each for each in events(response) if "data" in each)]
+    with web.open(*watch, Last_Event_ID=seen[0]["id"]) as response:
+        seen += (each for each in events(response) if "data" in each)
+    with web.open(*watch) as response:
+        whole = list(events(response))
+    logs = ["".join(each["data"].get("log", "") for each in told) for told in (seen, whole)]
+    assert logs[0] == logs[1]
+    assert "hello" in logs[0]
+    built = seen[-2]["data"]["end"]["template"]
+    web.ok("POST", "/v1/templates/over-http:latest:tag", {"tag": "stable"})
+    assert web.ok("GET", "/v1/templates/over-http:stable")["id"] == built
+    web.ok("DELETE", f"/v1/templates/{built}")
+
+
+def test_volumes_are_made_listed_and_deleted(web):
+    made = web.ok("POST", "/v1/volumes", {"name": "over-http", "size_mib": 1024})
+    assert made in web.ok("GET", "/v1/volumes")["volumes"]
+    assert web.refusal("POST", "/v1/volumes", {"name": "over-http"})[0] == 409
+    web.ok("DELETE", "/v1/volumes/over-http")
+    assert web.refusal("GET", "/v1/volumes/over-http")[0] == 404
