@@ -3,6 +3,9 @@
 What happens wholly inside the guest is the same on either VMM, and is left to the stack tier.
 """
 
+from urllib.request import urlopen
+
+from skerry_guest.wiring import BUSYBOX
 from tests.stack.test_commands import (  # noqa: F401
     test_a_shell_line_and_an_argument_list,
     test_a_timeout_ends_the_whole_process_tree,
@@ -29,6 +32,7 @@ from tests.stack.test_lifecycle import (  # noqa: F401
     test_a_process_keeps_its_count_pid_and_open_file_through_everything,
     test_a_reader_notices_nothing_but_a_pause,
 )
+from tests.stack.test_terminals import test_a_terminal_is_the_commands_own_and_can_be_resized  # noqa: F401
 from tests.stack.test_volumes import test_what_one_sandbox_writes_a_later_one_reads, volume  # noqa: F401
 from tests.support.kvm_host import must
 from tests.support.waiting import eventually
@@ -37,6 +41,21 @@ from tests.support.waiting import eventually
 def test_the_command_line_runs_a_command_on_firecracker(stack, sandbox):
     assert stack.ok("run", "--", "python3", "-c", "print(6*7)") == "42\n"
     assert (sandbox.info.vmm, sandbox.info.node) == ("firecracker", "kvm")
+
+
+def test_a_templates_server_is_up_at_create_and_its_port_is_reached(stack):
+    stack.client.templates.build(
+        "served",
+        dockerfile="FROM base",
+        start=f"echo served >index.html; exec {BUSYBOX} httpd -f -p 127.0.0.1:8000",
+        ready="exec 3<>/dev/tcp/127.0.0.1/8000",
+    )
+    with (
+        stack.client.create(template="served") as box,
+        box.ports.forward(8000) as forward,
+        urlopen(forward.url) as page,
+    ):
+        assert (page.read(), box.info.vmm) == (b"served\n", "firecracker")
 
 
 def test_the_trace_crosses_to_the_remote_node(stack, sandbox):

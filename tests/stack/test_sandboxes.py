@@ -14,25 +14,17 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from skerry import Client, errors
+from skerry._services import METHODS
 from skerry.v1 import (
-    audit_pb2,
-    checkpoint_pb2,
-    node_pb2,
     process_pb2,
     process_pb2_grpc,
     sandbox_pb2_grpc,
-    secret_pb2,
 )
 from skerry.v1 import sandbox_pb2 as pb
 from skerry_store import keys
 from skerry_store.database import open_database
 
-PUBLIC_METHODS = [
-    method
-    for module in (pb, process_pb2, node_pb2, audit_pb2, checkpoint_pb2, secret_pb2)
-    for service in module.DESCRIPTOR.services_by_name.values()
-    for method in service.methods
-]
+PUBLIC_METHODS = list(METHODS.values())
 
 
 @pytest.fixture
