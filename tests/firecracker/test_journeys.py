@@ -22,6 +22,10 @@ from tests.stack.test_egress_journeys import (  # noqa: F401
     test_udp_and_ipv6_fail_at_once,
     token,
 )
+from tests.stack.test_files import (  # noqa: F401
+    test_a_checkpoint_in_the_middle_of_a_write_a_read_and_a_watch_loses_nothing,
+    test_what_is_written_is_read_back_and_seen_by_commands,
+)
 from tests.stack.test_guest import (  # noqa: F401
     test_a_create_is_a_restore_with_an_identity_of_its_own,
     test_a_user_cannot_become_root_through_the_agent,
