@@ -3,6 +3,7 @@
 import asyncio
 import builtins
 import hashlib
+import itertools
 import math
 import os
 import re
@@ -32,7 +33,8 @@ from skerry.v1 import template_pb2 as pb
 
 Location = str | os.PathLike[str]
 
-_COPIES = re.compile(r"\b(copy|add)\b", re.IGNORECASE)
+_COPY = re.compile(r"(copy|add)\b", re.IGNORECASE)
+_BACKTICK_ESCAPES = re.compile(r"#\s*escape\s*=\s*`", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -245,11 +247,22 @@ def _recipe(
         return "", None, Ignore()
     if not text and not has_image:
         raise InvalidArgumentError("the Dockerfile is empty; begin with `FROM base`, or an image")
-    if not (folder and _COPIES.search(text)):
+    if not (folder and _copies(text)):
         return text, None, Ignore()
     lists = [*([Path(f"{path}.dockerignore")] if path else []), folder / ".dockerignore"]
     found = next(filter(Path.exists, lists), None)
     return text, folder, Ignore(_archives.read_text(found) if found else "")
+
+
+def _copies(dockerfile: str) -> bool:
+    """Whether an instruction is COPY or ADD. A line that continues another is not one."""
+    escape = "`" if _BACKTICK_ESCAPES.search(dockerfile) else "\\"
+    stripped = map(str.strip, re.split("[\r\n]", dockerfile.removeprefix("\ufeff")))
+    lines = [line for line in stripped if line[:1] not in ("", "#")]
+    return any(
+        _COPY.match(line) and not before.endswith(escape)
+        for before, line in itertools.pairwise(["", *lines])
+    )
 
 
 def _duration(name: str, seconds: float | None) -> dict[str, int] | None:

@@ -31,12 +31,14 @@ def registry(stack, internet, tmp_path_factory):
 @pytest.fixture(scope="module")
 def layout(registry, tmp_path_factory):
     lower = {"etc/passwd": b"app:x:1234:99::/:/bin/sh\n", "old": b"", "etc/resolv.conf": "/nowhere"}
+    lower["run/app/note"] = b"from /run\n"
     return write_layout(
         tmp_path_factory.mktemp("layout"),
         [busybox_layer(), layer(lower), layer({".wh.old": b"", ".hidden": b"from the image\n"})],
         Env=["PATH=/bin", "COLOUR=green"],
         User="app",
         WorkingDir="/work",
+        Entrypoint=[""],
         Cmd=["sh"],
     )
 
@@ -63,6 +65,9 @@ async def test_an_image_is_pulled_with_a_login_that_it_does_not_keep(stack, refe
         assert sandbox.run(line).stdout.splitlines() == [
             *("/work", "dark-green", "from the image", "1234", "hello from site.test")
         ]
+        assert sandbox.run("cat /run/app/note").stdout == "from /run\n"
+        assert "tmpfs /run " in sandbox.run("cat /proc/mounts").stdout
+        assert sandbox.run("cat $SSL_CERT_FILE").stdout.count("BEGIN CERTIFICATE") > 50
         for text in (LOGIN[1], base64.b64encode(":".join(LOGIN).encode()).decode()):
             assert await find_in_vm(sandbox.id, text) == set()
 
@@ -87,12 +92,36 @@ def test_one_line_runs_a_command_on_files_in_an_archive_from_docker_save(stack, 
     assert b"Unpacking" not in second.stderr
 
 
-def test_an_oci_layout_with_zstd_layers(stack, layout, tmp_path):
+def test_an_oci_layout_with_zstd_layers_and_roots_of_its_own(stack, registry, tmp_path):
+    files = {"etc/passwd": b"app:x:1234:99::/:/bin/sh\n", "etc/ssl/cert.pem": b"its own\n"}
+    layout = write_layout(
+        tmp_path / "gzip",
+        [busybox_layer(), layer(files | {"run": "/nowhere"})],
+        Env=["COLOUR=green"],
+        User="app",
+        WorkingDir="/work",
+        Cmd=["sh"],
+    )
     skopeo("copy", "--dest-compress-format", "zstd", f"oci:{layout}", f"oci:{tmp_path}/zstd:v1")
     template = stack.client.templates.build("from-layout", image=f"oci:{tmp_path}/zstd:v1")
     assert (template.user, template.cwd, template.start) == ("app", "/work", "")
     with stack.client.create(template="from-layout") as sandbox:
         assert sandbox.run("id -g; echo $COLOUR").stdout == "99\ngreen\n"
+        roots = sandbox.run("cat $SSL_CERT_FILE").stdout
+        assert (roots[:8], roots.count("BEGIN CERTIFICATE")) == ("its own\n", 1)
+
+
+def test_no_cache_repeats_every_step_but_the_one_that_all_images_share(stack, registry):
+    def build(**options):
+        log, dockerfile = [], "FROM scratch\nWORKDIR /work"
+        made = stack.client.templates.build(
+            "bare", dockerfile=dockerfile, on_log=log.append, **options
+        )
+        return made.id, "".join(log).count("cached")
+
+    (first, _), (second, cached) = build(), build(no_cache=True)
+    assert (second != first, cached) == (True, 1)
+    assert build() == (second, 2)
 
 
 def test_a_file_that_is_no_image_is_refused(stack, registry, tmp_path):

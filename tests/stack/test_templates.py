@@ -4,11 +4,16 @@ import asyncio
 import hashlib
 import io
 import tarfile
+from functools import partial
 
+import grpc
 import pytest
 
-from skerry import errors
-from skerry_services.api.builds import limits
+from skerry import Client, errors
+from skerry.v1 import template_pb2, template_pb2_grpc
+from skerry_services.api.builds import limits, upkeep
+from skerry_store import keys
+from skerry_store.database import open_database
 from tests.support.waiting import eventually
 
 TOKEN = "a-token-for-the-build-alone"
@@ -18,7 +23,7 @@ DOCKERFILE = f"""\
 ARG PARENT=base
 from $PARENT
 ARG FLAVOUR=plain
-ENV GREETING="hello there" \\
+ENV GREETING="hello there" BUILD_TOKEN="" \\
     # This line is no part of it.
     PATH=/srv/app/bin:$PATH
 WORKDIR /srv
@@ -31,7 +36,9 @@ $FLAVOUR 'as written'
 END
 USER user
 WORKDIR app
-RUN tool > built && curl -sS https://api.test/for-the-build; sleep 999 &
+RUN --mount=type=cache,target=/var/cache/$FLAVOUR --mount=type=tmpfs,target=scratch \\
+    echo $BUILD_TOKEN | tee /var/cache/$FLAVOUR/seen >scratch/seen; \\
+    tool > built && curl -sS https://api.test/for-the-build; sleep 999 &
 EXPOSE 8000
 HEALTHCHECK CMD curl -sf localhost:8000/built
 CMD ["{BUSYBOX}", "httpd", "-f", "-p", "8000"]
@@ -99,7 +106,7 @@ def left_by_builds(stack):
 def test_a_sandbox_begins_as_the_dockerfile_says_with_its_server_up(stack, web, internet):
     assert internet.site.last("/for-the-build").headers["authorization"] == f"Bearer {TOKEN}"
     assert (web.tags, web.user, web.cwd) == (["latest"], "user", "/srv/app")
-    assert set(web.env) == {"GREETING", "PATH"}
+    assert set(web.env) == {"GREETING", "BUILD_TOKEN", "PATH"}
     assert left_by_builds(stack) == []
     with stack.client.create(template="web", env={"OWN": "own"}) as sandbox:
         assert (sandbox.info.template, sandbox.info.template_version) == ("web", web.id)
@@ -120,6 +127,56 @@ def test_a_sandbox_begins_as_the_dockerfile_says_with_its_server_up(stack, web, 
             *("./kept.log", "/etc/hostname", "odd")
         ]
         assert said("cat /opt/bundle/inner/notes.txt /opt/made") == ["text", "spiced 'as written'"]
+        sandbox.set_secrets(["for-builds"])
+        assert said("echo $BUILD_TOKEN; cat /var/cache/spiced/seen scratch/seen") == 3 * [
+            "skerry-placeholder-for-builds"
+        ]
+
+
+def test_its_server_begins_after_a_volume_is_mounted_and_with_no_boot(stack, web):
+    volume = stack.client.volumes.create("pages", size_mib=64)
+    with stack.client.create(volumes="pages:/pages") as writer:
+        writer.run("echo from the volume >/pages/built")
+    with stack.client.create(template="web", volumes="pages:/srv/app") as sandbox:
+        assert sandbox.run("curl -s localhost:8000/built").stdout == "from the volume\n"
+        phases = {span.name for span in stack.client.trace(sandbox.id).spans}
+        assert ("restore" in phases, "boot" in phases) == (True, False)
+    stack.client.volumes.delete(volume.id)
+
+
+async def test_another_project_reaches_no_template_build_log_or_upload(stack, web, folder):
+    templates = stack.client.templates
+    sha256 = templates.upload(folder / "bundle.tar.gz")
+    async with open_database(stack.database_url) as database:
+        await keys.register(database, key := keys.generate(), project="without-templates")
+    with Client(stack.address, key) as other:
+        theirs = other.templates
+        assert theirs.list() == theirs.builds.list() == []
+        for reach in (
+            *(theirs.get, theirs.delete, lambda name: theirs.tag(name, "theirs")),
+            lambda name: other.create(template=name),
+        ):
+            for name in (web.id, "web", "web:latest"):
+                with pytest.raises(errors.NotFoundError, match="does not exist; choose from: base"):
+                    reach(name)
+        for reach in (theirs.builds.get, theirs.builds.cancel):
+            for name in (web.build, "web"):
+                with pytest.raises(errors.NotFoundError, match="there is no build"):
+                    reach(name)
+    # The SDK would stop at a look-up before each of these.
+    with stack.channel() as channel:
+        stub = template_pb2_grpc.TemplateServiceStub(channel)
+        build = partial(template_pb2.CreateBuildRequest, name="theirs", dockerfile="FROM base")
+        for call, request in (
+            (stub.WatchBuild, template_pb2.WatchBuildRequest(build=web.build)),
+            (stub.GetUpload, template_pb2.GetUploadRequest(sha256=sha256)),
+            (stub.CreateBuild, build(context_upload=sha256)),
+            (stub.CreateBuild, build(image_upload=sha256)),
+        ):
+            with pytest.raises(grpc.RpcError) as refusal:
+                next(call(request, metadata=[("authorization", f"Bearer {key}")]))
+            assert refusal.value.code() == grpc.StatusCode.NOT_FOUND
+    assert templates.get(web.id) == web
 
 
 def test_a_rebuild_repeats_only_what_has_changed_and_tags_move(stack, web, build_web, folder):
@@ -231,6 +288,23 @@ def test_an_upload_is_named_by_its_content_and_stored_once(stack, tmp_path):
         assert stack.client.templates.upload(tmp_path / "context.tar") == sha256
     query = f"FROM upload_chunks JOIN uploads ON id = upload_id WHERE sha256 = '{sha256}'"
     assert stack.sql(f"SELECT count(*) {query}") == "4"
+
+
+async def test_steps_and_uploads_expire_after_their_last_use(stack, web, folder):
+    templates = stack.client.templates
+    stale, fresh = (templates.upload(folder / name) for name in ("notes.txt", "bin/tool"))
+    old, recent, *others = stack.sql("SELECT key FROM build_steps").split()
+    for table, row, hours in (
+        ("uploads", f"sha256 IN ('{stale}', '{fresh}')", 25),
+        ("build_steps", f"key = '{old}'", limits.STEP_DAYS * 24 + 1),
+        ("build_steps", f"key = '{recent}'", limits.STEP_DAYS * 24 - 1),
+    ):
+        stack.sql(f"UPDATE {table} SET use_time = now() - interval '{hours} hours' WHERE {row}")
+    templates.upload(folder / "bin/tool")
+    async with open_database(stack.database_url) as database:
+        await upkeep.expire(database)
+    assert {stale, fresh} & set(stack.sql("SELECT sha256 FROM uploads").split()) == {fresh}
+    assert set(stack.sql("SELECT key FROM build_steps").split()) == {recent, *others}
 
 
 async def slow_build(client, name):

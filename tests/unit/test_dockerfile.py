@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skerry import _archives
+from skerry import _archives, templates
 from skerry.errors import FailedPreconditionError, InvalidArgumentError
 from skerry_services.api.builds import images, limits, words
-from skerry_services.api.builds.dockerfile import parse
+from skerry_services.api.builds.dockerfile import Mount, parse
 
 PLAIN = "FROM base\nENV A=1 B=2\nRUN make &&  make install\n"
 
@@ -49,6 +49,29 @@ def test_arguments(line, expected):
     assert parse(f"FROM base\n{line}").steps[0].words == expected
 
 
+def test_every_mount_is_kept():
+    line = "RUN --mount=target=$A/b,type=cache,uid=7,sharing=locked --mount=type=tmpfs,dst=c make"
+    (run,) = parse(f"FROM base\n{line}").steps
+    assert (run.mounts, run.words) == ([Mount("$A/b", "7:0"), Mount("c", "")], ["make"])
+
+
+@pytest.mark.parametrize(
+    ("text", "is_needed"),
+    [
+        ("FROM alpine\nRUN apk add git # and copy", False),
+        ("FROM alpine\n# Add git\nRUN apk \\ \r\n# why\r\n\r\n  add git", False),
+        ("FROM base\r\tcopy a b", True),
+        ("\ufeffADD\\\n a b", True),
+        ("FROM base\n# a comment does not go on \\\nCOPY a b", True),
+        ("# escape=`\nFROM base\nRUN echo \\\nCOPY a b", True),
+    ],
+)
+def test_the_context_is_uploaded_only_for_a_copy_or_an_add(tmp_path, text, is_needed):
+    assert templates._recipe(text, tmp_path, has_image=False)[1] == (
+        tmp_path if is_needed else None
+    )
+
+
 def test_a_here_document_keeps_its_comments_and_backslashes():
     run, copy, shift = parse(
         "FROM base\nRUN <<A cat\n# one \\\n\nA\nCOPY <<-'B' /b\n\ttwo\n\tB\nRUN echo a<<b '<<C'"
@@ -66,6 +89,9 @@ def test_a_here_document_keeps_its_comments_and_backslashes():
         ("FROM other", "another stage"),
         ("COPY --from=builder a b", "one stage"),
         ("RUN --mount=type=secret,id=a true", "give the build a secret"),
+        ("RUN --mount=type=cache,from=other,target=/a true", "an empty cache"),
+        ("RUN --mount=type=cache true", "add target=PATH"),
+        ("RUN " + "--mount=type=tmpfs,dst=a " * 257 + "true", "257 mounts"),
         ("RUN --network=host true", "does not support '--network'"),
         ("COPY --chmod=+x a b", "a mode like 755"),
         ("COPY a", "a source and a destination"),

@@ -66,6 +66,9 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         if template is None:
             return to_message(await create(heads))
         warm, cold = template.snapshot_id, template.unstarted_snapshot_id
+        if spec.volumes:
+            # A server that was already running would keep the files that a mount covers.
+            warm = cold
         sandbox = await sources.restoring(create, warm, cold, sources.fits(template, spec))
         await starting.after_create(self._parts, sandbox, template)
         return to_message(sandbox)

@@ -105,6 +105,7 @@ class Starter:
         placeholders = {
             secret.binding.env: headers.placeholder(secret.place.name)
             for secret in reversed(granted)
-            if secret.binding.env
+            # A template often declares the variable, and leaves it empty.
+            if secret.binding.env and not spec.env.get(secret.binding.env)
         }
-        return egress, placeholders | spec.env
+        return egress, spec.env | placeholders

@@ -36,6 +36,13 @@ class Heredoc:
     expands: bool
 
 
+@dataclass(frozen=True)
+class Mount:
+    target: str
+    # As `uid:gid`, or empty if it names neither.
+    owner: str
+
+
 @dataclass
 class Instruction:
     line: int
@@ -43,6 +50,7 @@ class Instruction:
     # As it was written, on one line.
     text: str
     flags: dict[str, str] = field(default_factory=dict)
+    mounts: list[Mount] = field(default_factory=list)
     # What follows the flags. Their quotes and variables are still in it, and in `words`.
     rest: str = ""
     words: list[str] = field(default_factory=list)
@@ -145,8 +153,13 @@ def _read(number: int, line: str, remaining: _Lines, escape: str) -> Instruction
         raise InvalidArgumentError(f"{quoted(typed)} is not a supported instruction; {remedy}")
     instruction, at = Instruction(number, keyword, text), 0
     while keyword in _FLAGS and (flag := _FLAG.match(text, at)):
-        _check_flag(keyword, flag[1].lower(), flag[2])
-        instruction.flags[flag[1].lower()], at = flag[2], flag.end()
+        name, value, at = flag[1].lower(), flag[2], flag.end()
+        _check_flag(keyword, name, value)
+        if name == "mount":
+            instruction.mounts.append(_mount(value, escape))
+            check_size(keyword, len(instruction.mounts), limits.MAX_ARGUMENTS, "mounts")
+        else:
+            instruction.flags[name] = value
     instruction.rest = text[at:]
     if keyword == "HEALTHCHECK":
         kind, instruction.rest = [*instruction.rest.split(maxsplit=1), "", ""][:2]
@@ -177,15 +190,27 @@ def _check_flag(keyword: str, name: str, value: str) -> None:
             else f"it takes {', '.join(f'--{flag}' for flag in _FLAGS[keyword])}"
         )
         raise InvalidArgumentError(f"{keyword} does not support {quoted(f'--{name}')}; {remedy}")
-    if name == "mount" and not {"type=cache", "type=tmpfs"} & set(value.lower().split(",")):
-        raise InvalidArgumentError(
-            "RUN supports --mount only for a cache or a tmpfs; COPY the files, or give the build a "
-            "secret"
-        )
     if name != "link" and not value:
         raise InvalidArgumentError(f"--{name} needs a value, after an =")
     if name == "chmod" and "$" not in value:
         check_mode(value)
+
+
+def _mount(text: str, escape: str) -> Mount:
+    pairs = (option.partition("=") for option in text.split(","))
+    options = {name.lower(): value for name, _, value in pairs}
+    if options.get("type", "").lower() not in ("cache", "tmpfs") or "from" in options:
+        raise InvalidArgumentError(
+            "RUN supports --mount only for an empty cache or a tmpfs; COPY the files, or give the "
+            "build a secret"
+        )
+    if not (target := options.get("target") or options.get("dst") or options.get("destination")):
+        raise InvalidArgumentError("--mount needs a folder; add target=PATH")
+    has_owner = "uid" in options or "gid" in options
+    owner = f"{options.get('uid') or 0}:{options.get('gid') or 0}" if has_owner else ""
+    for word in (target, owner):
+        words.expand(word, None, escape, has_quotes=True)
+    return Mount(target, owner)
 
 
 def _read_heredocs(instruction: Instruction, remaining: _Lines) -> None:

@@ -70,8 +70,13 @@ rm -f archive /run/login.json
 _SWAP = f"""{_CLEAR}
 cd /.skerry-work
 /.skerry/bin/load umoci raw unpack --image layout:image root >&2
-cp /etc/resolv.conf /etc/hosts .
+bundle=/etc/ssl/certs/ca-certificates.crt
+cp /etc/resolv.conf /etc/hosts $bundle .
 clear_root
+# The image's /run goes on the disk, from which each boot fills the one in memory.
+umount -l /run
+rm -rf /run
+if [ -L root/run ] || [ ! -d root/run ]; then mkdir /run; fi
 for entry in root/* root/.[!.]* root/..?*; do
     if [ -e "$entry" ] || [ -L "$entry" ]; then
         [ -e "/${{entry#root/}}" ] || mv "$entry" /
@@ -81,6 +86,10 @@ mkdir -p /etc
 [ -e /tmp ] || mkdir -m 1777 /tmp
 rm -rf /etc/resolv.conf /etc/hosts
 mv resolv.conf hosts /etc
+# With no roots but the gateway's, TLS would fail wherever that does not terminate it.
+if [ ! -s $bundle ] && [ ! -s /etc/ssl/cert.pem ] && [ ! -s /etc/pki/tls/certs/ca-bundle.crt ]; then
+    mkdir -p /etc/ssl/certs && rm -rf $bundle && mv ca-certificates.crt $bundle || :
+fi
 cd / && rm -rf /.skerry-work
 sync
 """
@@ -130,7 +139,7 @@ async def empty(workshop: Workshop) -> None:
         await workshop.script(_EMPTY)
 
     workshop.log.note("Emptying the root")
-    await workshop.step([_EMPTY], work)
+    await workshop.step([_EMPTY], work, is_shared=True)
 
 
 async def pull(workshop: Workshop, reference: str, login: RegistryLogin) -> Config:
@@ -190,6 +199,11 @@ def _explained(complaint: str, reference: str) -> str:
     return f"cannot pull {reference} ({printable(cause)}){remedy}"
 
 
+def unless_blank(argv: list[str]) -> list[str]:
+    """`[""]` is Docker's way to say that there is none."""
+    return [] if argv == [""] else argv
+
+
 def settings_of(text: bytes) -> dict[str, Any]:
     """From an image's configuration, which is anybody's, to fields of `Config`."""
     image = _Image.model_validate_json(text)
@@ -197,7 +211,7 @@ def settings_of(text: bytes) -> dict[str, Any]:
         raise StepFailedError(f"the image is for {quoted(platform)}; use one for linux/amd64")
     settings = image.config or _Settings()
     env = dict(item.partition("=")[::2] for item in settings.Env or () if "=" in item)
-    user, entrypoint = settings.User or "", settings.Entrypoint or []
+    user, entrypoint = settings.User or "", unless_blank(settings.Entrypoint or [])
     cwd = f"/{settings.WorkingDir.lstrip('/')}" if settings.WorkingDir else ""
     check_env(env)
     check_text("the image's user", user, MAX_USER_LENGTH)

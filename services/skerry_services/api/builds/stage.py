@@ -130,11 +130,14 @@ class Stage:
 
     async def _cmd(self, instruction: Instruction) -> None:
         self._arguments = self._argv(instruction)
-        self._config.start = [*self._config.entrypoint, *self._arguments] or ""
+        self._join_start()
 
     async def _entrypoint(self, instruction: Instruction) -> None:
-        self._config.entrypoint = self._argv(instruction)
-        self._config.start = [*self._config.entrypoint, *self._arguments] or ""
+        self._config.entrypoint = images.unless_blank(self._argv(instruction))
+        self._join_start()
+
+    def _join_start(self) -> None:
+        self._config.start = images.unless_blank([*self._config.entrypoint, *self._arguments]) or ""
 
     async def _healthcheck(self, instruction: Instruction) -> None:
         self._config.ready = self._argv(instruction) if instruction.words else ""
@@ -142,10 +145,17 @@ class Stage:
     async def _run(self, instruction: Instruction) -> None:
         argv, config = self._argv(instruction), self._config
         env, user, cwd = self._args | config.env, config.user, config.cwd
-        await self._workshop.step(
-            ["RUN", argv, env, user, cwd],
-            lambda: self._workshop.run(argv, env=env, user=user, cwd=cwd),
-        )
+        folders = [
+            (self._path(self._expand(mount.target)), self._expand(mount.owner) or user)
+            for mount in instruction.mounts
+        ]
+
+        async def work() -> None:
+            for path, owner in folders:
+                await copying.make_folder(self._workshop, path, owner)
+            await self._workshop.run(argv, env=env, user=user, cwd=cwd)
+
+        await self._workshop.step(["RUN", argv, env, user, cwd, *folders], work)
 
     async def _copy(self, instruction: Instruction) -> None:
         *written, last = instruction.words
@@ -194,7 +204,8 @@ class Stage:
         )
 
         async def work() -> None:
-            await starting.start(await workshop.sandbox(), config, config.env, workshop.log.write)
+            env = await workshop.leaving_placeholders(config.env)
+            await starting.start(await workshop.sandbox(), config, env, workshop.log.write)
 
         if config.start or config.ready:
             self.doing = f"the start, {quoted(as_line(config.start or config.ready))}"

@@ -1,4 +1,4 @@
-"""A template's start command and ready check: at the end of its build, and after a cold boot."""
+"""A template's start command and ready check: at the end of its build, and after some creates."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -22,9 +22,10 @@ _KEPT_BYTES = 400
 
 
 async def after_create(parts: Parts, sandbox: Sandbox, template: Template) -> None:
-    """A sandbox that was booted from the disk has yet to be given its server."""
+    """A sandbox from the disk, or from the memory before the start, has yet to get its server."""
     config = template.config
-    if sandbox.memory_snapshot or sandbox.state != State.RUNNING or not config.start:
+    is_unstarted = sandbox.memory_snapshot in (None, template.unstarted_snapshot_id)
+    if not (config.start and is_unstarted and sandbox.state == State.RUNNING):
         return
     # A create that is repeated only waits, and leaves the sandbox be if that is in vain.
     is_first = await receipts.claim(parts.database, "started", request_id=sandbox.id)

@@ -13,7 +13,7 @@ from skerry.errors import FailedPreconditionError
 from skerry_services.api.builds import sources
 from skerry_services.api.builds.log import Log
 from skerry_services.api.parts import Parts
-from skerry_store import builds, checkpoints, sandboxes, snapshots
+from skerry_store import builds, checkpoints, sandboxes, secrets, snapshots
 from skerry_store.builds import Step
 from skerry_store.keys import Caller
 from skerry_store.sandboxes import Spec
@@ -45,13 +45,20 @@ class Workshop:
         self.uses_cache = True
 
     async def step(
-        self, inputs: Sequence[object], work: Callable[[], Awaitable[dict[str, Any] | None]]
+        self,
+        inputs: Sequence[object],
+        work: Callable[[], Awaitable[dict[str, Any] | None]],
+        *,
+        is_shared: bool = False,
     ) -> dict[str, Any]:
-        """Does the work, unless it has been done with these inputs to this very snapshot."""
+        """Does the work, unless it has been done with these inputs to this very snapshot.
+
+        A shared step is reused even without the cache, as other templates' steps stand on it.
+        """
         database, project_id = self.parts.database, self.owner.project_id
         origin = (self.snapshot_id or _RELEASE, self.spec.disk_mib)
         key = hashlib.sha256(json.dumps([origin, *inputs], sort_keys=True).encode()).hexdigest()
-        may_skip = self.uses_cache and not self._sandbox
+        may_skip = (self.uses_cache or is_shared) and not self._sandbox
         if step := may_skip and await builds.use_step(database, project_id, key):
             self.log.note("cached")
         else:
@@ -95,11 +102,21 @@ class Workshop:
             self._sandbox = await self._client.get(id)
         return self._sandbox
 
+    async def leaving_placeholders(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Without the empty variables that would hide a secret's placeholder."""
+        taken = set()
+        if self.spec.secrets and not all(env.values()):
+            database, id = self.parts.database, (await self.sandbox()).id
+            node = (await sandboxes.get(database, id)).node or ""
+            granted = (await secrets.granted(database, node, [id])).get(id, [])
+            taken = {secret.binding.env for secret in granted}
+        return {name: value for name, value in env.items() if value or name not in taken}
+
     async def run(
         self, argv: Sequence[str], *, env: Mapping[str, str], user: str = "", cwd: str = ""
     ) -> None:
         """With its output in the log. As in a container, nothing that it starts outlives it."""
-        sandbox = await self.sandbox()
+        sandbox, env = await self.sandbox(), await self.leaving_placeholders(env)
         process = await sandbox.start(argv, env=env, user=user, cwd=cwd or "/", stdin=False)
         output = process.output(on_gap=lambda lost: self.log.note(f"[{lost} bytes were lost]"))
         async with aclosing(output) as pieces:
