@@ -48,8 +48,15 @@ def file_of(frame: Frame) -> pb.FileInfo:
     return _file(item)
 
 
-def files_of(frame: Frame) -> list[pb.FileInfo]:
-    return [_file(item) for item in unpack(frame)[0]]
+def page_of(frame: Frame, after: str, count: int) -> tuple[list[pb.FileInfo], str]:
+    """Returns the files, and the name that the next page follows if there is one."""
+    files, last = [_file(item) for item in unpack(frame)[0]], text(frame.header, "after")
+    if len(files) > count:
+        raise ProtocolError("it listed more than it was asked for")
+    start, end = (name.encode(errors="surrogateescape") for name in (after, _paths.from_wire(last)))
+    if last and not (files and start < end):
+        raise ProtocolError("its listing does not advance")
+    return files, last
 
 
 def events_of(frame: Frame) -> list[pb.FileEvent]:

@@ -84,9 +84,9 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
         seal = ids.derived("page", request.sandbox, request.cwd, request.path)
         after = _open_token(request.page_token, seal) if request.page_token else ""
         async with self._job(request, "list", after=after, count=count) as (_, answer):
-            last = file_frames.text(answer.header, "after")
+            files, last = file_frames.page_of(answer, after, count)
             return pb.ListFilesResponse(
-                files=file_frames.files_of(answer),
+                files=files,
                 next_page_token=last
                 and base64.urlsafe_b64encode(f"{seal}/{last}".encode()).decode(),
             )
@@ -99,7 +99,12 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
 
     @ends_with_caller
     async def MoveFile(self, request: pb.MoveFileRequest, context: Context) -> pb.FileInfo:
-        destination = _path("destination", request.destination)
+        destination = request.destination
+        if destination.endswith("/") or (destination and not _paths.name_of(destination)):
+            if request.path and not _paths.name_of(request.path):
+                raise InvalidArgumentError(f"{quoted(request.path)} cannot be moved by that name")
+            destination = f"{destination.rstrip('/')}/{_paths.name_of(request.path)}"
+        destination = _path("destination", destination)
         async with self._job(request, "move", destination=destination) as (_, answer):
             return file_frames.file_of(answer)
 

@@ -31,6 +31,7 @@ _with_large_steps: set["Job"] = set()
 class Job:
     def __init__(self, machine: Machine, id: str, resources: AsyncExitStack) -> None:
         self.is_done = False
+        self.is_stream = False
         self.step_bytes = _SMALL_STEP_BYTES
         self._machine = machine
         self._id = id
@@ -51,6 +52,7 @@ class Job:
     async def pull(self) -> AsyncGenerator[Frame, None]:
         """Yields the rest of the answers of a job that needs no input."""
         while not self.is_done:
+            self.is_stream = True
             while len(self._unanswered) < STEPS_AHEAD:
                 await self._send(Frame({}))
             yield await self._receive()
@@ -122,7 +124,8 @@ async def running(
             finally:
                 keeper.cancel()
                 _with_large_steps.discard(job)
-                if not (job.is_done or outlives_caller):
+                # The guest cannot tell by itself that a stream's last answers have arrived.
+                if job.is_stream or not (job.is_done or outlives_caller):
                     in_background(_abandon(machine, id))
 
 

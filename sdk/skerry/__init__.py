@@ -15,6 +15,7 @@ from skerry.client import AsyncClient
 from skerry.errors import SkerryError
 from skerry.events import Event
 from skerry.file_info import Copied, FileEvent, FileInfo
+from skerry.files import AsyncWatch, Watch
 from skerry.ports import Forward, Preview
 from skerry.process import AsyncProcess, Process
 from skerry.results import Exit, Output, ProcessInfo, Result, Terminal
@@ -28,6 +29,7 @@ __all__ = [
     "AsyncClient",
     "AsyncProcess",
     "AsyncSandbox",
+    "AsyncWatch",
     "AuditRecord",
     "Build",
     "Checkpoint",
@@ -54,4 +56,5 @@ __all__ = [
     "Template",
     "Terminal",
     "Volume",
+    "Watch",
 ]

@@ -1,6 +1,9 @@
 """What can be written to a file, as chunks of a size that suits a message."""
 
+import os
+import select
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import IO, Any
 
@@ -51,7 +54,7 @@ async def _items(transport: Transport, content: Any) -> AsyncGenerator[object, N
         async for item in content:
             yield item
     elif hasattr(content, "read"):
-        while item := await transport.off_loop(partial(content.read, CHUNK_BYTES)):
+        while item := await transport.off_loop(partial(_read, content)):
             yield item
     elif isinstance(content, Iterable):
         rest, end = iter(content), object()
@@ -59,3 +62,22 @@ async def _items(transport: Transport, content: Any) -> AsyncGenerator[object, N
             yield item
     else:
         yield content
+
+
+def _read(file: Any) -> object:
+    """A non-blocking file that has nothing yet gives None, or as text the same as at its end."""
+    item = file.read(CHUNK_BYTES)
+    if item == "" and _is_non_blocking(file):
+        item = None
+    while item is None:
+        poll = select.poll()
+        poll.register(file, select.POLLIN)
+        poll.poll()
+        item = file.read(CHUNK_BYTES)
+    return item
+
+
+def _is_non_blocking(file: Any) -> bool:
+    with suppress(AttributeError, OSError):
+        return not os.get_blocking(file.fileno())
+    return False

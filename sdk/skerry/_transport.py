@@ -101,12 +101,20 @@ class Transport(ABC):
     async def call_repeating(self, method: str, request: Message) -> Any:
         return await self.repeating(lambda: self.call(method, request))
 
-    async def pages(self, method: str, request: Any, field: str, limit: int = 0) -> list[Any]:
+    async def pages(
+        self,
+        method: str,
+        request: Any,
+        field: str,
+        limit: int = 0,
+        check: Callable[[Any], None] = lambda page: None,
+    ) -> list[Any]:
         """Returns the items of every page, or the first `limit` of them."""
         items: list[Any] = []
         while True:
             request.page_size = min(limit - len(items), limits.MAX_PAGE_SIZE) if limit else 0
             page = await self.call_repeating(method, request)
+            check(page)
             items.extend(getattr(page, field))
             if not page.next_page_token or 0 < limit <= len(items):
                 return items

@@ -30,7 +30,7 @@ class Unpacker:
         self._destination = destination
         self._follow = follow
         self._order = TreeOrder()
-        # The folder above the destination, then each open one. A new one has its piece with it.
+        # The folder above the destination, then each open one, with its piece if that applies.
         self._folders: list[tuple[int, pb.TreePiece | None]] = []
         self._draft: tuple[IO[bytes], str] | None = None
         # A cancelled download closes this while another thread may still be adding to it.
@@ -52,11 +52,10 @@ class Unpacker:
         self._leave_folders(0)
 
     def close(self) -> None:
-        """Takes away a file that is not whole."""
+        """Takes away a file that is not whole. Folders get their modes, as a repeat sets none."""
         with self._lock, ExitStack() as held:
             self._is_closed = True
-            for descriptor, _ in self._folders:
-                held.callback(os.close, descriptor)
+            held.callback(self._abandon_folders)
             if self._draft:
                 held.callback(self._draft[0].close)
                 os.unlink(self._draft[1], dir_fd=self._folders[-1][0])
@@ -80,7 +79,7 @@ class Unpacker:
 
     def _enter(self, piece: pb.TreePiece, name: str, folder: int, follow: bool) -> None:
         try:
-            os.mkdir(name, 0o700, dir_fd=folder)
+            os.mkdir(name, piece.mode & _PERMISSIONS | 0o700, dir_fd=folder)
             is_new = True
         except FileExistsError:
             is_new = False
@@ -92,7 +91,10 @@ class Unpacker:
             raise
         # A piece keeps its whole response in memory, and a copy does not.
         kept = pb.TreePiece(mode=piece.mode, modify_time=piece.modify_time)
-        self._folders.append((inner, kept if is_new else None))
+        is_locked = not is_new and _is_locked_copy(os.fstat(inner), piece.mode & _PERMISSIONS)
+        self._folders.append((inner, kept if is_new or is_locked else None))
+        if is_locked:
+            os.fchmod(inner, piece.mode & _PERMISSIONS | 0o700)
 
     def _write(self, piece: pb.TreePiece, name: str, folder: int) -> None:
         if self._draft is None:
@@ -116,6 +118,17 @@ class Unpacker:
                     _dress(descriptor, piece)
             finally:
                 os.close(descriptor)
+
+    def _abandon_folders(self) -> None:
+        while self._folders:
+            with suppress(OSError):
+                self._leave_folders(0)
+
+
+def _is_locked_copy(status: os.stat_result, mode: int) -> bool:
+    """Whether an earlier copy of a read-only folder would look like this."""
+    is_alike = (status.st_uid, stat.S_IMODE(status.st_mode)) == (os.geteuid(), mode)
+    return is_alike and mode & 0o700 != 0o700
 
 
 def _check_replaceable(name: str, folder: int) -> None:

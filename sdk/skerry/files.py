@@ -28,6 +28,7 @@ T = TypeVar("T")
 OnProgress = Callable[[Copied], object]
 
 MAX_READ_BYTES = 256 << 20
+MAX_LISTED = 100_000
 
 
 class AsyncWatch:
@@ -148,7 +149,20 @@ class AsyncFiles:
     ) -> builtins.list[FileInfo]:
         """Returns what a folder holds, or the first `limit` of that, in the order of the names."""
         request = self._request(pb.ListFilesRequest, path, user)
-        found = await self._transport.pages("ListFiles", request, "files", limit or sys.maxsize)
+        count = size = 0
+
+        def check(page: pb.ListFilesResponse) -> None:
+            nonlocal count, size
+            count, size = count + len(page.files), size + page.ByteSize()
+            if count > (limit or MAX_LISTED) or size > MAX_READ_BYTES:
+                raise errors.ResourceExhaustedError(
+                    f"the listing of {errors.quoted(os.fsdecode(path))} passes {MAX_LISTED} names "
+                    f"or {MAX_READ_BYTES >> 20} MiB; give a limit, or use a command",
+                    "FOLDER_TOO_LARGE",
+                )
+
+        most = limit or sys.maxsize
+        found = await self._transport.pages("ListFiles", request, "files", most, check)
         return [FileInfo.from_message(each) for each in found]
 
     async def mkdir(
@@ -166,7 +180,7 @@ class AsyncFiles:
     async def move(
         self, path: AnyPath, destination: AnyPath, *, user: str | None = None
     ) -> FileInfo:
-        """`destination` is the whole new path. A file there is replaced."""
+        """It becomes `destination`, or goes into it if that ends in a slash. It replaces a file."""
         request = self._change(pb.MoveFileRequest, path, user, destination=to_wire(destination))
         return FileInfo.from_message(await self._call("MoveFile", request))
 

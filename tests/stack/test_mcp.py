@@ -79,7 +79,7 @@ async def test_an_agent_stays_within_its_policy_its_session_and_its_limits(stack
         tools = (await agent.client.list_tools()).tools
         assert {name for tool in tools for name in tool.input_schema["properties"]} == {
             *("command", "cwd", "stdin", "timeout_seconds", "path", "offset", "content"),
-            *("encoding", "count", "sandbox", "checkpoint"),
+            *("encoding", "count", "sandbox", "checkpoint", "rewind_volumes"),
         }
         assert "no argument 'allow'" in await agent.refusal("fork", allow=["*"])
         for tool, arguments in (

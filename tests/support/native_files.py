@@ -6,14 +6,29 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from types import SimpleNamespace
 
 import grpc
+import pytest
 
+from skerry import errors
 from skerry._transport import AsyncTransport, BlockingTransport
 from skerry.config import Connection as Address
 from skerry.files import AsyncFiles, Files
 from skerry_common.interceptor import Interceptor
 from skerry_dataplane import file_servicer
 from skerry_guest.agent import files
+from skerry_guest.agent.jobs import Jobs
 from skerry_guest.protocol import Connection, Refusal
+
+
+async def refusal(work):
+    with pytest.raises(errors.SkerryError) as caught:
+        await work
+    return caught.value.reason
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.01)
 
 
 class NativeMachine:
@@ -24,7 +39,8 @@ class NativeMachine:
     activity = SimpleNamespace(in_use=nullcontext)
 
     def __init__(self):
-        self.calls = dict(files.CALLS)
+        self.jobs = Jobs(files._begin)
+        self.calls = {name: getattr(self.jobs, call.__name__) for name, call in files.CALLS.items()}
         self.thawed = asyncio.Event()
         self.thawed.set()
         self._ours, self._tasks = set(), set()

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skerry import _paths, errors
+from skerry import _paths
 from skerry.v1 import file_pb2 as pb
 from skerry_dataplane import jobs as node_jobs
 from skerry_guest.agent import jobs
 from skerry_guest.stepping import Batch
-from tests.support.native_files import native_files
+from tests.support.native_files import native_files, refusal, until
 from tests.support.trees import plant, survey
 
 NOISE = random.Random(0).randbytes(9 << 20)
@@ -33,18 +33,6 @@ async def native(monkeypatch, caplog):
 @pytest.fixture
 def files(native):
     return native.files
-
-
-async def refusal(work):
-    with pytest.raises(errors.SkerryError) as caught:
-        await work
-    return caught.value.reason
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 def held_below(folder):
@@ -98,21 +86,31 @@ async def test_a_file_with_content_and_no_size_is_downloaded(files, tmp_path):
 
 
 async def test_a_stalled_caller_keeps_its_transfer_and_a_vanished_node_does_not(
-    files, tmp_path, monkeypatch
+    native, files, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(jobs, "KEPT_SECONDS", 0.5)
-    monkeypatch.setattr(node_jobs, "KEPT_SECONDS", 0.2)
-    told, tell = [], node_jobs.tell
+    monkeypatch.setattr(node_jobs, "KEPT_SECONDS", 0.04)
+    agent, postponed = native.machine.jobs, []
+
+    async def keep(request, connection):
+        job = agent._by_id.get(request.header["job"])
+        expiry = job and job.expiry
+        await agent.keep(request, connection)
+        if expiry and expiry.cancelled() and job.expiry.when() > expiry.when():
+            postponed.append(request.header["job"])
 
     async def stalling():
         yield NOISE
-        await until(lambda: len(told) > 15)
+        postponed.clear()
+        await until(lambda: len(postponed) > 5)
         assert held_below(tmp_path)
+        # The node says no more, and the time that its last word bought runs out.
         monkeypatch.setattr(node_jobs, "tell", lambda *_: asyncio.sleep(0))
+        monkeypatch.setattr(jobs, "KEPT_SECONDS", 0)
+        agent._renew(postponed[0])
         await until(lambda: not held_below(tmp_path))
         yield NOISE
 
-    monkeypatch.setattr(node_jobs, "tell", lambda *call: told.append(call) or tell(*call))
+    native.machine.calls["keep_job"] = keep
     assert await refusal(files.write(tmp_path / "file", stalling())) == "TRANSFER_LOST"
     assert list(tmp_path.iterdir()) == []
 

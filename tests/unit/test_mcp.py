@@ -2,12 +2,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import AsyncMock, Mock
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry.mcp import limits
 from skerry.mcp.clipping import Clip, spell
+from skerry.mcp.server import Server
 from skerry.mcp.tools import Tools
 
 PAGE = Path(__file__).parents[2] / "docs/mcp.md"
@@ -26,6 +28,15 @@ def test_a_part_of_a_text_ends_at_a_whole_character():
     cut = "a€".encode()[:-1]
     assert spell(cut, is_last=False) == ("a", "utf-8", 1)
     assert spell(cut, is_last=True) == ("YeKC", "base64", 3)
+
+
+async def test_a_rollback_rewinds_volumes_only_when_told_to():
+    session, sandbox = Mock(), AsyncMock()
+    session.sandbox.return_value = sandbox
+    session.checkpoint.return_value = saved = Mock(sandbox="sbx-1")
+    for given_too in ({}, {"rewind_volumes": True}):
+        await Server(session).call_tool("rollback", {"checkpoint": "chk-1", **given_too})
+        sandbox.rollback.assert_awaited_with(saved, rewind_volumes=bool(given_too))
 
 
 def test_the_page_has_every_tool_and_limit():

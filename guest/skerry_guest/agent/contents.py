@@ -59,7 +59,7 @@ def draft_name(folder: Path, is_new: bool) -> Path:
 
 
 @contextmanager
-def replacing(path: Path, mode: int | None) -> Iterator[int]:
+def replacing(path: Path, mode: int | None, *, keep_owner: bool) -> Iterator[int]:
     """Yields a draft, which takes the place of `path` if the block ends well.
 
     Until then it has no name, so not even a power cut leaves it behind.
@@ -81,7 +81,7 @@ def replacing(path: Path, mode: int | None) -> Iterator[int]:
             draft, is_named = _named_draft(name, path), True
         held.callback(os.close, draft)
         yield draft
-        if old:
+        if old and keep_owner:
             # Only root can give a file away.
             with suppress(PermissionError):
                 os.fchown(draft, old.st_uid, old.st_gid)

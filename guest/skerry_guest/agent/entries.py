@@ -46,16 +46,21 @@ def describe(path: Path, follow_links: bool = False) -> Frame:
 
 def list_page(path: Path, after: str, count: int) -> Frame:
     """Holds only a page of names, however large the folder is."""
-    floor, describer, page = os.fsencode(after), Describer(), Batch()
-    with contents.blaming(path), os.scandir(bytes(path)) as found:
-        names = heapq.nsmallest(count + 1, (each.name for each in found if each.name > floor))
-    for position, name in enumerate(map(os.fsdecode, names)):
-        if position == count or page.is_full:
-            return page.frame(after=after)
-        with suppress(FileNotFoundError):
-            page.add(describer(path / name, (path / name).lstat()))
-        after = name
-    return page.frame(after="")
+    describer, page, listed = Describer(), Batch(), 0
+    # Names may vanish meanwhile, and the node takes no empty page but the last.
+    while True:
+        floor = os.fsencode(after)
+        with contents.blaming(path), os.scandir(bytes(path)) as found:
+            names = heapq.nsmallest(count + 1, (each.name for each in found if each.name > floor))
+        for name in map(os.fsdecode, names):
+            if listed == count or page.is_full:
+                return page.frame(after=after)
+            with suppress(FileNotFoundError):
+                page.add(describer(path / name, (path / name).lstat()))
+                listed += 1
+            after = name
+        if len(names) <= count:
+            return page.frame(after="")
 
 
 def make_folder(path: Path, mode: int | None, allow_existing: bool) -> Frame:

@@ -76,7 +76,7 @@ def _write(path: Path, mode: int | None) -> Steps:
         if not os.access(real, os.W_OK, effective_ids=True):
             is_read_only = os.statvfs(real).f_flag & os.ST_RDONLY
             raise OSError(errno.EROFS if is_read_only else errno.EACCES, "", str(path))
-    with contents.replacing(real, mode) as draft:
+    with contents.replacing(real, mode, keep_owner=True) as draft:
         while True:
             step = yield Frame({})
             contents.write_all(draft, step.payload)

@@ -41,6 +41,11 @@ class _Job:
         answers = self._answers.values()
         return sum(len(answer.result().payload) for answer in answers if answer.done())
 
+    @property
+    def is_stream(self) -> bool:
+        """Whether it has data in answers that the node takes only as fast as its caller reads."""
+        return self._taken > 1 and self.footprint_bytes > 0
+
     def answer(self, step: Frame) -> asyncio.Future[Frame] | None:
         """There is none to a step past the end."""
         index = step.header["step"]
@@ -82,6 +87,8 @@ class Jobs:
         self._begin = begin
         self._by_id: dict[str, _Job] = {}
         self._running = 0
+        # Finished streams. They count as running until the node lets go of them.
+        self._awaited: set[str] = set()
         # The footprint by id, oldest first.
         self._finished: dict[str, int] = {}
 
@@ -117,7 +124,7 @@ class Jobs:
     def _start(self, id: str, first: Frame) -> _Job:
         if first.header["step"]:
             raise Refusal("TRANSFER_LOST", "the sandbox gave up waiting for this call; try again")
-        if self._running >= MAX_RUNNING:
+        if self._running + len(self._awaited) >= MAX_RUNNING:
             raise Refusal(
                 "TOO_MANY_FILE_CALLS",
                 f"the sandbox already has {MAX_RUNNING} file calls and watches; let some end",
@@ -143,14 +150,18 @@ class Jobs:
     def _retire(self, id: str) -> None:
         self._running -= 1
         if job := self._by_id.get(id):
-            self._finished[id] = job.footprint_bytes
-        while (
-            len(self._finished) > _MAX_FINISHED
-            or sum(self._finished.values()) > _MAX_FINISHED_BYTES
-        ):
+            if job.is_stream:
+                self._awaited.add(id)
+            else:
+                self._finished[id] = job.footprint_bytes
+        while len(self._finished) > _MAX_FINISHED:
             self._forget(next(iter(self._finished)))
+        while sum(self._finished.values()) > _MAX_FINISHED_BYTES:
+            # These are safe to do again, which a change is not.
+            self._forget(next(each for each, size in self._finished.items() if size))
 
     def _forget(self, id: str) -> None:
+        self._awaited.discard(id)
         self._finished.pop(id, None)
         if job := self._by_id.pop(id, None):
             job.stop()

@@ -27,8 +27,8 @@ def download(top: Path, measure: bool, step_bytes: int) -> Steps:
 
 
 def upload(top: Path) -> Steps:
-    with ExitStack() as unfinished:
-        builder = _Builder(top, unfinished)
+    unfinished = ExitStack()
+    with closing(_Builder(top, unfinished)) as builder, unfinished:
         while True:
             step = yield Frame({})
             pieces, data = unpack(step)
@@ -87,7 +87,7 @@ class _Builder:
         self._top = top
         self._unfinished = unfinished
         self._draft: int | None = None
-        # The new folders that are being filled. They get their modes and times afterwards.
+        # Those that were made or unlocked to be filled. They get their modes and times afterwards.
         self._folders: list[Header] = []
 
     def add(self, piece: Header, data: memoryview) -> None:
@@ -111,23 +111,38 @@ class _Builder:
             _set_time(self._top / folder["path"], folder)
             (self._top / folder["path"]).chmod(folder["mode"])
 
+    def close(self) -> None:
+        """A repeat of a copy that failed would take these folders for someone else's."""
+        while self._folders:
+            with suppress(OSError):
+                self.leave_folders("")
+
     def _add_folder(self, path: Path, piece: Header) -> None:
         try:
             path.mkdir(piece["mode"] | 0o700)
         except FileExistsError:
             if not path.is_dir():
                 raise OSError(errno.ENOTDIR, "", str(path)) from None
-        else:
-            self._folders.append({**piece, "prefix": piece["path"] and f"{piece['path']}/"})
+            if not _is_locked_copy(path.lstat(), piece["mode"]):
+                return
+            path.chmod(piece["mode"] | 0o700)
+        self._folders.append({**piece, "prefix": piece["path"] and f"{piece['path']}/"})
 
     def _add_to_draft(self, path: Path, piece: Header, data: memoryview) -> None:
         if self._draft is None:
-            self._draft = self._unfinished.enter_context(contents.replacing(path, piece["mode"]))
+            replacing = contents.replacing(path, piece["mode"], keep_owner=False)
+            self._draft = self._unfinished.enter_context(replacing)
         contents.write_all(self._draft, data)
         if not piece["continues"]:
             _set_time(self._draft, piece)
             self._draft = None
             self._unfinished.close()
+
+
+def _is_locked_copy(status: os.stat_result, mode: int) -> bool:
+    """Whether an earlier copy of a read-only folder would look like this."""
+    is_alike = (status.st_uid, status.st_mode) == (os.geteuid(), stat.S_IFDIR | mode)
+    return is_alike and mode & 0o700 != 0o700
 
 
 def _create(path: str, piece: Header, data: memoryview) -> bool:

@@ -71,10 +71,15 @@ class _Watcher:
         self._poll.register(descriptor, select.POLLIN)
         self._folders: dict[int, Path] = {}
         self._top_id = self._add(top, 0)
+        self._real_top = top.resolve()
+        self._top_status = self._real_top.stat()
         self._cover(top)
 
     def events(self) -> Iterator[Header]:
         records = self._read(_WAIT_MILLISECONDS)
+        if not records and self._is_top_gone():
+            # The kernel says nothing for as long as a process has the folder open, or works in it.
+            records = self._read(0) or [(self._top_id, _DELETE_SELF, 0, "")]
         if records and records[-1][1] & _MOVED_FROM:
             records += self._read(_PAIR_MILLISECONDS)
         arrivals = {cookie for _, mask, cookie, _ in records if mask & _MOVED_TO}
@@ -97,10 +102,16 @@ class _Watcher:
                 elif not _is_draft(path):
                     yield from self._translate(mask, path, departures.pop(cookie, None))
 
+    def _is_top_gone(self) -> bool:
+        try:
+            return not os.path.samestat(self._real_top.stat(), self._top_status)
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENOTDIR)
+
     def _translate(self, mask: int, path: Path, old: Path | None) -> Iterator[Header]:
         is_folder = bool(mask & _IS_FOLDER)
         if old is None:
-            yield _event(_KINDS[mask & ~_IS_FOLDER], path, is_folder)
+            yield from (_event(kind, path, is_folder) for bit, kind in _KINDS.items() if mask & bit)
         elif draft := DRAFT_NAME.fullmatch(old.name):
             for kind in ("created", "written") if draft[1] == "new" else ("written",):
                 yield _event(kind, path, is_folder)

@@ -91,10 +91,20 @@ class Tools:
         """Save a sandbox's files and running processes, to roll back to or to fork from."""
         return {"checkpoint": (await self._session.take_checkpoint(sandbox)).id}
 
-    async def rollback(self, checkpoint: CheckpointId) -> Json:
+    async def rollback(
+        self,
+        checkpoint: CheckpointId,
+        rewind_volumes: Annotated[
+            bool,
+            Field(
+                description="Needed if the sandbox writes a volume, which outlasts this session. "
+                "What was saved there since the checkpoint is lost too."
+            ),
+        ] = False,
+    ) -> Json:
         """Return a sandbox to one of its checkpoints. All that it did since then is lost."""
         saved = self._session.checkpoint(checkpoint)
-        await self._session.sandbox(saved.sandbox).rollback(saved)
+        await self._session.sandbox(saved.sandbox).rollback(saved, rewind_volumes=rewind_volumes)
         return {"sandbox": saved.sandbox}
 
     async def fork(

@@ -401,7 +401,9 @@ class MoveFileRequest(_message.Message):
     cwd: _builtins.str
     """Where a relative path starts. The default is the sandbox's working folder, or the user's home."""
     destination: _builtins.str
-    """Its whole new path. A file there is replaced, and missing folders above it are made."""
+    """Its new path, or with a slash at the end the folder to put it in. A file there is replaced, and
+    missing folders above it are made.
+    """
     request_id: _builtins.str
     """Optional. A repeat with the same value gets the same answer, and does nothing."""
     def __init__(
@@ -677,7 +679,7 @@ class UploadFilesRequest(_message.Message):
     finish: _builtins.bool
     """Marks the last request. A stream that ends without it fails, and keeps only its whole files."""
     override_permissions: _builtins.bool
-    """Writes wherever root could. What is new still belongs to `user`."""
+    """Writes wherever root could. The copies still belong to `user`."""
     @_builtins.property
     def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___TreePiece]:
         """The next pieces: up to 1000, with up to 1 MiB of data in all."""
