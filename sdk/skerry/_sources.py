@@ -1,5 +1,6 @@
 """What can be written to a file, as chunks of a size that suits a message."""
 
+import io
 import os
 import select
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable
@@ -66,6 +67,9 @@ async def _items(transport: Transport, content: Any) -> AsyncGenerator[object, N
 
 def _read(file: Any) -> object:
     """A non-blocking file that has nothing yet gives None, or as text the same as at its end."""
+    if isinstance(file, io.BufferedReader) and not _is_non_blocking(file):
+        # `read` would hold back a pipe's line until a whole chunk had come.
+        return file.read1(CHUNK_BYTES)
     item = file.read(CHUNK_BYTES)
     if item == "" and _is_non_blocking(file):
         item = None
