@@ -23,7 +23,8 @@ from skerry_dataplane.machines import Machines
 from skerry_guest.protocol import Header
 
 _MAX_OFFSET = 2**61
-_NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{limits.MAX_NAME_LENGTH - 1}}}")
+# The last process's sequence number, and how many have been listed.
+_PAGE_TOKEN = re.compile(r"([0-9]{1,19})-([0-9]{1,9})")
 
 
 def register(machines: Machines, server: grpc.aio.Server) -> None:
@@ -60,17 +61,17 @@ class ProcessServicer(process_pb2_grpc.ProcessServiceServicer):
     async def ListProcesses(
         self, request: pb.ListProcessesRequest, context: Context
     ) -> pb.ListProcessesResponse:
-        if request.page_size < 0:
-            raise InvalidArgumentError(f"page_size cannot be {request.page_size}; give 0 or more")
-        if not re.fullmatch("[0-9]{0,19}", request.page_token):
+        size = validation.page_size(request.page_size)
+        if not (token := _PAGE_TOKEN.fullmatch(request.page_token or "0-0")):
             raise InvalidArgumentError(
                 "page_token is not from this listing; start again", "BAD_PAGE_TOKEN"
             )
-        size = min(request.page_size or limits.DEFAULT_PAGE_SIZE, limits.MAX_PAGE_SIZE)
-        machine, after = self._machines.get(request.sandbox), int(request.page_token or 0)
+        machine, (after, listed) = self._machines.get(request.sandbox), map(int, token.groups())
         with machine.activity.in_use():
-            found, after = await processes.page(machine, after, size, request.show_ended)
-        return pb.ListProcessesResponse(processes=found, next_page_token=str(after or ""))
+            found, after = await processes.page(machine, after, listed, size, request.show_ended)
+        return pb.ListProcessesResponse(
+            processes=found, next_page_token=f"{after}-{listed + len(found)}" if after else ""
+        )
 
     @ends_with_caller
     async def WaitProcess(self, request: pb.WaitProcessRequest, context: Context) -> pb.Process:
@@ -130,12 +131,8 @@ async def _as_activity(
 def to_command(request: pb.RunProcessRequest) -> Header:
     if bool(request.argv) + bool(request.shell) + request.login_shell != 1:
         raise InvalidArgumentError("give exactly one of argv and shell, or login_shell alone")
-    name = request.name
-    if name and (not _NAME.fullmatch(name) or ids.has_form(processes.ID_PREFIX, name)):
-        raise InvalidArgumentError(
-            f"name cannot be {quoted(name)}; use up to {limits.MAX_NAME_LENGTH} letters, digits, "
-            "'.', '_' and '-', beginning with a letter or digit, and not in the form of an id"
-        )
+    if request.name:
+        validation.check_name(request.name, processes.ID_PREFIX)
     if request.argv and not request.argv[0]:
         raise InvalidArgumentError("argv begins with an empty string; name a program")
     what, strings = ("argv", list(request.argv)) if request.argv else ("shell", [request.shell])
@@ -152,7 +149,7 @@ def to_command(request: pb.RunProcessRequest) -> Header:
         "cwd": request.cwd,
         "user": request.user,
         "timeout_seconds": _seconds(request.timeout),
-        "name": name,
+        "name": request.name,
         "detached": request.detached,
         "login_shell": request.login_shell,
         "terminal": request.HasField("terminal") and _size(request.terminal),
@@ -167,7 +164,7 @@ def _new_id(request: pb.RunProcessRequest) -> str:
 
 
 def _reference(process: str) -> str:
-    if not _NAME.fullmatch(process):
+    if not validation.NAME.fullmatch(process):
         raise InvalidArgumentError(
             f"{quoted(process)} is not a process's id or name", "MALFORMED_ID"
         )

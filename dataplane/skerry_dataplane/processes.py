@@ -19,6 +19,9 @@ _RECONNECT_PAUSE_SECONDS = 0.02
 _SILENCE_SECONDS = 3 * protocol.HEARTBEAT_SECONDS
 # Half of what a gRPC client accepts by default.
 _MAX_PAGE_BYTES = 2 << 20
+# Each is well over what an honest agent can reach. Together they bound a whole listing.
+MAX_LISTED = 4096
+_MAX_LISTED_PROCESS_BYTES = 32 << 10
 # The end of the last year that a timestamp can hold.
 _MAX_SECONDS = 253_402_300_800
 REFUSALS.update(
@@ -59,9 +62,12 @@ async def describe(machine: Machine, process: str) -> pb.Process:
 
 
 async def page(
-    machine: Machine, after: int, size: int, show_ended: bool
+    machine: Machine, after: int, listed: int, size: int, show_ended: bool
 ) -> tuple[list[pb.Process], int]:
-    """Also returns the `after` of the next page, or 0 if there is none."""
+    """Also returns the `after` of the next page, or 0 if there is none.
+
+    `listed` counts the processes of the pages before.
+    """
     request = Frame(
         {"call": "processes", "after": after, "limit": size + 1, "show_ended": show_ended}
     )
@@ -73,7 +79,9 @@ async def page(
                 if len(found) == size or size_bytes > _MAX_PAGE_BYTES:
                     return found, after
                 found.append(parse_process(frame))
-                size_bytes += found[-1].ByteSize()
+                size_bytes += (own_bytes := found[-1].ByteSize())
+                if listed + len(found) > MAX_LISTED or own_bytes > _MAX_LISTED_PROCESS_BYTES:
+                    raise ProtocolError("its list is too long")
                 before, after = after, number(frame, "sequence")
                 if after <= before:
                     raise ProtocolError("its list went backwards")

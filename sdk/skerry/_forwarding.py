@@ -2,18 +2,17 @@
 
 import asyncio
 import socket
-import struct
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from typing import Protocol
 
+from skerry._sockets import reset_on_close
 from skerry._transport import BlockingTransport, Transport
 from skerry.errors import SkerryError
 from skerry.v1 import port_pb2 as pb
 
 _CHUNK_BYTES = 256 << 10
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 # How soon a thread that waits for a connection sees that its forward is closed.
 _ACCEPT_SECONDS = 0.2
 
@@ -46,9 +45,7 @@ class _OnLoop:
 
     def close(self, *, reset: bool) -> None:
         if reset:
-            with suppress(OSError):
-                sock = self._writer.get_extra_info("socket")
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            reset_on_close(self._writer.get_extra_info("socket"))
         self._writer.transport.abort()
 
 
@@ -71,9 +68,9 @@ class _OnThread:
 
     def close(self, *, reset: bool) -> None:
         self._is_closed = True
+        if reset:
+            reset_on_close(self._sock)
         with suppress(OSError):
-            if reset:
-                self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             # Closing alone does not wake the thread that reads.
             self._sock.shutdown(socket.SHUT_RD)
         self._sock.close()

@@ -1,27 +1,50 @@
 """A command that runs in a sandbox: its input, its output and its end."""
 
-import io
+import asyncio
 import math
+import threading
+import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from google.protobuf.message import Message
 
 from skerry import errors, limits
 from skerry._deriving import blocking, iterating
 from skerry._messages import build
+from skerry._sources import Content, _items
 from skerry._transport import Transport
 from skerry.results import Exit, Output, ProcessInfo, Result, to_exit
 from skerry.v1 import process_pb2 as pb
 
-Stdin = bytes | str | IO[bytes] | Iterable[bytes] | AsyncIterable[bytes]
+Stdin = Content
 
 MAX_CAPTURED_BYTES = 256 << 20
 _SIGKILL = 9
+# How long `wait` lets another thread or task sit on a piece of output, and how often it looks.
+_STALLED_SECONDS = 30
+_LOOK_SECONDS = 1
+
+
+@dataclass
+class _Reading:
+    """A call of `output` that is under way. Nothing tells it if its caller has left the loop."""
+
+    # Who was handed the last piece and has not come back for more, and when.
+    holder: object = None
+    since: float = math.inf
+
+
+@dataclass
+class _Writer:
+    """The agent counts the bytes of each, so that a repeated call writes nothing twice."""
+
+    name: str
+    offset: int = 0
 
 
 class AsyncProcess:
@@ -47,12 +70,10 @@ class AsyncProcess:
         self._is_passive = passive
         self._events: AsyncGenerator[pb.ProcessEvent, None] | None = None
         self._after_gap: pb.ProcessEvent | None = None
-        # Stands for the call of `output` that is under way.
-        self._reading: object = None
+        self._reading: _Reading | None = None
         self._is_read_out = False
         self._lets_go = True
-        self._writer = str(uuid.uuid4())
-        self._stdin_offset = 0
+        self._idle_writers: list[_Writer] = []
 
     @classmethod
     async def start(cls, transport: Transport, request: pb.RunProcessRequest) -> Self:
@@ -73,7 +94,7 @@ class AsyncProcess:
         `on_gap` gets the number of bytes lost. Without one, that raises `DataLossError`.
         """
         end = math.inf if follow else (await self.info()).output_bytes
-        self._reading = reading = object()
+        self._reading = reading = _Reading()
         try:
             while not self._is_read_out and self.offset < end:
                 event, self._after_gap = self._after_gap or await self._next_event(), None
@@ -89,7 +110,9 @@ class AsyncProcess:
                     self.exit, self._is_read_out = to_exit(event.exit), True
                 elif data := event.stdout or event.stderr:
                     self.offset += len(data)
+                    reading.holder, reading.since = _caller(), time.monotonic()
                     yield Output("stdout" if event.stdout else "stderr", data, event.offset)
+                    reading.holder, reading.since = None, math.inf
         finally:
             # An abandoned generator may be closed late, when the next one is reading already.
             if self._reading is reading:
@@ -114,13 +137,22 @@ class AsyncProcess:
 
         If nothing is reading the output of a command started here, that becomes detached.
         """
-        if self.exit is None:
-            request = build(pb.WaitProcessRequest, **self._names, timeout=to_duration(timeout))
-            if self._events and not self._reading:
-                request.detach = self._lets_go = True
+        request = build(pb.WaitProcessRequest, **self._names, timeout=to_duration(timeout))
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while self.exit is None:
+            if self._events and not self._is_being_read(while_waiting=timeout != 0):
+                request.detach, self._lets_go = not self._lets_go, True
                 await self.disconnect()
+            left = max(deadline - time.monotonic(), 0)
+            # A reader may stop at any time, and would then hold the command back for good.
+            seconds = min(left, _LOOK_SECONDS) if self._reading and self._events else left
+            request.ClearField("timeout")
+            if seconds < math.inf:
+                request.timeout.FromTimedelta(timedelta(seconds=seconds))
             ended = ProcessInfo.from_message(await _ask(self._transport, "WaitProcess", request))
             self.exit = self.exit or ended.exit
+            if seconds == left:
+                break
         return self.exit
 
     async def resize(self, columns: int, rows: int) -> None:
@@ -133,9 +165,12 @@ class AsyncProcess:
         """Ends the command and all of its descendants."""
         await self.signal(_SIGKILL)
 
-    async def write(self, data: bytes | str) -> bool:
-        """Returns when the command has taken the data, or False if its input is closed."""
-        data = data.encode() if isinstance(data, str) else bytes(data)
+    async def write(self, data: bytes | bytearray | memoryview | str) -> bool:
+        """Returns when the command has taken the data, or False if its input is closed.
+
+        Writes that overlap come in no set order. One that is interrupted may be made in part.
+        """
+        data = _to_bytes(data)
         size = limits.MAX_STDIN_CHUNK_BYTES
         for start in range(0, len(data), size):
             if not await self._write(data[start : start + size], close=False):
@@ -189,6 +224,12 @@ class AsyncProcess:
             stderr_bytes=bytes(captured["stderr"]),
         )
 
+    def _is_being_read(self, while_waiting: bool) -> bool:
+        reading = self._reading
+        if reading is None or (while_waiting and reading.holder == _caller()):
+            return False
+        return time.monotonic() - reading.since < _STALLED_SECONDS
+
     async def _next_event(self) -> pb.ProcessEvent:
         while True:
             try:
@@ -205,18 +246,24 @@ class AsyncProcess:
             _, self._events = await _open(self._transport, "AttachProcess", request)
 
     async def _write(self, data: bytes, close: bool) -> bool:
+        """A writer makes one call at a time. If that fails, its count is unknown: it is dropped."""
+        try:
+            writer = self._idle_writers.pop()
+        except IndexError:
+            writer = _Writer(str(uuid.uuid4()))
         request = pb.WriteProcessStdinRequest(
-            **self._names, data=data, writer=self._writer, offset=self._stdin_offset, close=close
+            **self._names, data=data, writer=writer.name, offset=writer.offset, close=close
         )
         response = await _ask(self._transport, "WriteProcessStdin", request)
-        self._stdin_offset = response.offset
+        writer.offset = response.offset
+        self._idle_writers.append(writer)
         return not response.closed
 
     async def _feed(self, stdin: Stdin, failures: list[Exception]) -> None:
         try:
-            async with aclosing(_chunks(self._transport, stdin)) as chunks:
+            async with aclosing(_items(self._transport, stdin)) as chunks:
                 async for chunk in chunks:
-                    if not await self.write(chunk):
+                    if not await self.write(_to_bytes(chunk)):
                         return
             await self.close_stdin()
         except Exception as error:
@@ -286,18 +333,17 @@ def _is_outage(error: BaseException) -> bool:
     return isinstance(error, errors.UnavailableError)
 
 
-async def _chunks(transport: Transport, stdin: Stdin) -> AsyncGenerator[bytes | str, None]:
-    if isinstance(stdin, bytes | bytearray | str):
-        yield stdin
-    elif isinstance(stdin, AsyncIterable):
-        async for chunk in stdin:
-            yield chunk
-    elif isinstance(stdin, io.IOBase):
-        # Iterating a file would make a call of every line. read1 does not wait for a full buffer.
-        read: Any = getattr(stdin, "read1", stdin.read)
-        while chunk := await transport.off_loop(partial(read, limits.MAX_STDIN_CHUNK_BYTES)):
-            yield chunk
-    else:
-        rest = iter(stdin)
-        while (item := await transport.off_loop(lambda: next(rest, None))) is not None:
-            yield item
+def _to_bytes(data: object) -> bytes:
+    if not isinstance(data, bytes | bytearray | memoryview | str):
+        raise errors.InvalidArgumentError(
+            f"a command's input is bytes or text, not {type(data).__name__}"
+        )
+    return data.encode() if isinstance(data, str) else bytes(data)
+
+
+def _caller() -> object:
+    """The task that runs this, or else the thread."""
+    try:
+        return asyncio.current_task() or threading.current_thread()
+    except RuntimeError:
+        return threading.current_thread()

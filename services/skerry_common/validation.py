@@ -1,9 +1,17 @@
 """Checks of what a caller sends. Each error names the field, the value and the limit."""
 
+import re
 from collections.abc import Mapping
 
 from skerry import limits
 from skerry.errors import InvalidArgumentError, quoted
+from skerry_common import ids
+
+NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{limits.MAX_NAME_LENGTH - 1}}}")
+NAME_RULE = (
+    f"up to {limits.MAX_NAME_LENGTH} letters, digits, '.', '_' and '-', beginning with a letter or "
+    "digit"
+)
 
 
 def check_range(field: str, value: float, lowest: int, highest: int) -> None:
@@ -44,6 +52,19 @@ def check_env(env: Mapping[str, str]) -> None:
 
 def check_request_id(request_id: str) -> None:
     check_text("request_id", request_id, limits.MAX_REQUEST_ID_LENGTH)
+
+
+def check_name(name: str, id_prefix: str) -> None:
+    if not NAME.fullmatch(name):
+        raise InvalidArgumentError(f"name cannot be {quoted(name)}; use {NAME_RULE}")
+    if ids.has_form(id_prefix, name):
+        raise InvalidArgumentError(f"name cannot be {quoted(name)}, which reads as an id")
+
+
+def page_size(asked: int) -> int:
+    if asked < 0:
+        raise InvalidArgumentError(f"page_size cannot be {asked}; give 0 or more")
+    return min(asked or limits.DEFAULT_PAGE_SIZE, limits.MAX_PAGE_SIZE)
 
 
 def _check_no_nul(what: str, text: str) -> None:

@@ -35,7 +35,7 @@ def test_environment_folder_and_user(sandbox):
     assert sandbox.run(line).stdout == "yes  /root /root root\n"
     chosen = sandbox.run(line, env={"FROM_SANDBOX": "no", "EXTRA": "a=b"}, cwd="/tmp", user="user")
     assert chosen.stdout == "no a=b /home/user /tmp user\n"
-    assert sandbox.run("id -u >/dev/stdout", user="4242").stdout == "4242\n"
+    assert sandbox.run("id -u >/dev/stdout; id -G", user="4242").stdout == "4242\n0\n"
 
 
 def test_output_arrives_while_the_command_waits_for_input(sandbox):

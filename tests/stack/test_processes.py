@@ -130,6 +130,7 @@ def test_from_the_command_line(stack, sandbox):
     line = "echo out; echo err >&2; read -r word; echo $word; exec sleep 600"
     id = stack.ok("exec", "-d", "--name", "job", "-s", sandbox.id, "--", line).strip()
     assert stack.ok("ps", sandbox.id).splitlines()[1].split()[:2] == [id, "job"]
+    eventually(lambda: sandbox.processes.get(id).output_bytes == 8)
     with stack.spawn("attach", sandbox.id, "job", "--offset", "8") as attached:
         attached.stdin.write(b"typed\n")
         attached.stdin.close()

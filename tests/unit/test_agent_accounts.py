@@ -17,7 +17,8 @@ def test_users_come_from_the_templates_own_files(tmp_path):
 
 
 def test_root_and_numbers_need_no_files(tmp_path):
-    assert (find("root", tmp_path).uid, find("77", tmp_path).gid) == (0, 77)
+    assert find("root", tmp_path).uid == 0
+    assert find("77", tmp_path) == Account("77", uid=77, gid=0)
 
 
 def test_a_group_may_follow_as_in_a_dockerfile(tmp_path):

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry_dataplane.processes import parse_process
-from skerry_guest.agent import accounts, table
+from skerry_guest import wiring
+from skerry_guest.agent import accounts, spawn, table
 from skerry_guest.agent.output import RETAINED_BYTES
 from skerry_guest.agent.spawn import Command
 from skerry_guest.agent.stdin import Stdin
@@ -103,6 +104,17 @@ async def test_a_terminal_leaves_no_descriptor_behind(start):
     with pytest.raises(Refusal, match="working folder"):
         start("b", "tty", terminal=[80, 24], cwd="/nowhere")
     assert set(os.listdir("/proc/self/fd")) <= before  # noqa: PTH208
+
+
+@pytest.mark.parametrize(("login_shell", "name"), [(False, b"sh"), (True, b"-sh")])
+async def test_busybox_is_the_shell_of_an_image_with_none(start, monkeypatch, login_shell, name):
+    monkeypatch.setattr(accounts, "find", lambda _: accounts.Account("root", 0, 0, shell="/none"))
+    monkeypatch.setattr(spawn, "_SHELLS", ("/none",))
+    # Busybox becomes what it is called, which any shell can report.
+    monkeypatch.setattr(wiring, "BUSYBOX", "/bin/sh")
+    process = start("a", "echo $0", login_shell=login_shell)
+    await process.stdin.write(b"echo $0\n", "", 0, close=True)
+    assert b"".join([frame.payload async for frame in process.follow(0)]).split()[-1] == name
 
 
 DESCRIBED = {

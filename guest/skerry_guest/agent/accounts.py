@@ -34,7 +34,8 @@ def _find_user(user: str, etc: Path) -> Account:
     if user == "root":
         return Account("root", 0, 0, home="/root")
     if _is_id(user):
-        return Account(user, int(user), int(user))
+        # As in Docker. Images that run as a bare uid open their folders to group 0.
+        return Account(user, int(user), 0)
     raise Refusal(
         "USER_NOT_FOUND",
         f"user {user!r} is not in the sandbox's /etc/passwd; name one that is, or give a uid",

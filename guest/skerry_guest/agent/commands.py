@@ -1,7 +1,7 @@
 """The agent's calls about commands."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import aclosing, suppress
 
 from skerry_guest.agent.process import Process
@@ -64,12 +64,7 @@ class Commands:
 
     async def _attach(self, request: Frame, connection: Connection) -> None:
         # Without this, a reader that left a silent process would never be noticed.
-        departure = asyncio.create_task(connection.peer_left())
-        relay = asyncio.create_task(self._relay(request, connection))
-        await asyncio.wait((relay, departure), return_when=asyncio.FIRST_COMPLETED)
-        departure.cancel()
-        if not relay.cancel():
-            relay.result()
+        await _while_connected(connection, self._relay(request, connection))
 
     async def _relay(self, request: Frame, connection: Connection) -> None:
         offset, is_passive = request.header["offset"], request.header.get("passive", False)
@@ -78,6 +73,10 @@ class Commands:
                 await connection.send(frame.header, frame.payload)
 
     async def _write(self, request: Frame, connection: Connection) -> None:
+        # Or each write that was given up would stay in memory until the process read it.
+        await _while_connected(connection, self._feed(request, connection))
+
+    async def _feed(self, request: Frame, connection: Connection) -> None:
         how = (request.header[name] for name in ("writer", "offset", "close"))
         await connection.send(await self._named_in(request).stdin.write(request.payload, *how))
 
@@ -101,3 +100,12 @@ class Commands:
             task = asyncio.create_task(process.stdin.write(request.payload, "", 0, close))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
+
+
+async def _while_connected(connection: Connection, work: Coroutine[None, None, None]) -> None:
+    departure = asyncio.create_task(connection.peer_left())
+    working = asyncio.create_task(work)
+    await asyncio.wait((working, departure), return_when=asyncio.FIRST_COMPLETED)
+    departure.cancel()
+    if not working.cancel():
+        working.result()

@@ -6,11 +6,13 @@ import subprocess
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from skerry_guest import wiring
 from skerry_guest.agent import accounts
 from skerry_guest.agent.terminal import Terminal, take_control
 from skerry_guest.protocol import Refusal
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_SHELLS = ("/bin/bash", "/bin/sh")
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,13 @@ class Child:
 def spawn(command: Command, sandbox_env: dict[str, str]) -> Child:
     account = accounts.find(command.user or "root")
     if command.login_shell:
-        program = _own_shell(account)
-        argv = [f"-{program.rpartition('/')[2]}"]
+        program, name = _own_shell(account)
+        argv = [f"-{name.rpartition('/')[2]}"]
+    elif command.argv:
+        program, argv = command.argv[0], command.argv
     else:
-        argv = command.argv or [_shell(), "-c", command.shell]
-        program = argv[0]
+        program, name = _shell()
+        argv = [name, "-c", command.shell]
     home = account.home if os.access(account.home, os.X_OK) else "/"
     cwd = command.cwd if command.cwd.startswith("/") else f"{home}/{command.cwd}"
     env = {
@@ -105,14 +109,18 @@ def spawn(command: Command, sandbox_env: dict[str, str]) -> Child:
     return Child(handle, agent_ends[0], outputs, terminal, argv, account.name, cwd)
 
 
-def _shell() -> str:
-    return "/bin/bash" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
+def _shell() -> tuple[str, str]:
+    """A program and the name to call it by. An image may have no shell, and busybox can be one."""
+    for path in _SHELLS:
+        if os.access(path, os.X_OK):
+            return path, path
+    return wiring.BUSYBOX, "sh"
 
 
-def _own_shell(account: accounts.Account) -> str:
+def _own_shell(account: accounts.Account) -> tuple[str, str]:
     """Images often give their user a shell that only turns logins away."""
     works = os.access(account.shell, os.X_OK) and not account.shell.endswith(("nologin", "false"))
-    return account.shell if works else _shell()
+    return (account.shell, account.shell) if works else _shell()
 
 
 def _explain(error: OSError, program: str, cwd: str) -> Exception:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import AsyncIterator
 
 from skerry_guest.protocol import Header, Refusal
 
@@ -38,11 +39,14 @@ class Stdin:
                     "OFFSET_OUT_OF_RANGE",
                     f"offset {offset} is past the {count} bytes written so far",
                 )
-            self._offsets[writer] += await self._send(memoryview(data)[taken:])
+            # Counted as it goes, because a write that is cancelled may be repeated.
+            async for size in self._send(memoryview(data)[taken:]):
+                self._offsets[writer] += size
             if close:
                 if self._is_terminal:
                     # In the middle of a line, the first only hands that line over.
-                    await self._send(memoryview(_CTRL_D * (1 + self._is_mid_line)))
+                    async for _ in self._send(memoryview(_CTRL_D * (1 + self._is_mid_line))):
+                        pass
                 self.close()
             return {"offset": self._offsets[writer], "closed": not self.is_open}
 
@@ -53,17 +57,19 @@ class Stdin:
             self._descriptor = None
             self._ready.set()
 
-    async def _send(self, data: memoryview) -> int:
-        sent = 0
-        while sent < len(data) and self._descriptor is not None:
+    async def _send(self, data: memoryview) -> AsyncIterator[int]:
+        """Yields the size of each part that has been taken."""
+        while data and self._descriptor is not None:
             try:
-                sent += os.write(self._descriptor, data[sent:])
-                self._is_mid_line = data[sent - 1] not in b"\r\n"
+                size = os.write(self._descriptor, data)
             except BlockingIOError:
                 await self._writable(self._descriptor)
             except BrokenPipeError:
                 self.close()
-        return sent
+            else:
+                self._is_mid_line = data[size - 1] not in b"\r\n"
+                data = data[size:]
+                yield size
 
     async def _writable(self, descriptor: int) -> None:
         self._ready.clear()

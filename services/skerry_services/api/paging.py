@@ -7,9 +7,8 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from skerry import limits
 from skerry.errors import InvalidArgumentError
-from skerry_common import ids
+from skerry_common import ids, validation
 
 Item = TypeVar("Item", bound=Message)
 
@@ -23,9 +22,7 @@ class Page:
     def __init__(
         self, size: int, token: str, query: object, key_form: str = "[a-z0-9-]{1,63}"
     ) -> None:
-        if size < 0:
-            raise InvalidArgumentError(f"page_size cannot be {size}; give 0 or more")
-        self._size = min(size or limits.DEFAULT_PAGE_SIZE, limits.MAX_PAGE_SIZE)
+        self._size = validation.page_size(size)
         self._seal = ids.derived("page", query)
         self.after = self._open(token, key_form) if token else ""
 
