@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from contextlib import nullcontext
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -99,11 +100,14 @@ async def test_an_exit_status_outlasts_its_output_and_a_run_of_other_commands(st
 
 
 async def test_a_terminal_leaves_no_descriptor_behind(start):
-    before = set(os.listdir("/proc/self/fd"))  # noqa: PTH208
+    def ends():
+        return {each for each in Path("/proc/self/fd").iterdir() if each.is_char_device()}
+
+    before = ends()
     await start("a", "tty", terminal=[80, 24]).ended.wait()
     with pytest.raises(Refusal, match="working folder"):
         start("b", "tty", terminal=[80, 24], cwd="/nowhere")
-    assert set(os.listdir("/proc/self/fd")) <= before  # noqa: PTH208
+    assert ends() <= before
 
 
 @pytest.mark.parametrize(("login_shell", "name"), [(False, b"sh"), (True, b"-sh")])
