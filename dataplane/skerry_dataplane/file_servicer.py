@@ -78,9 +78,7 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
     async def ListFiles(
         self, request: pb.ListFilesRequest, context: Context
     ) -> pb.ListFilesResponse:
-        if request.page_size < 0:
-            raise InvalidArgumentError(f"page_size cannot be {request.page_size}; give 0 or more")
-        count = min(request.page_size or limits.DEFAULT_PAGE_SIZE, limits.MAX_PAGE_SIZE)
+        count = validation.page_size(request.page_size)
         seal = ids.derived("page", request.sandbox, request.cwd, request.path)
         after = _open_token(request.page_token, seal) if request.page_token else ""
         async with self._job(request, "list", after=after, count=count) as (_, answer):
