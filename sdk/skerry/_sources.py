@@ -67,9 +67,10 @@ async def _items(transport: Transport, content: Any) -> AsyncGenerator[object, N
 
 def _read(file: Any) -> object:
     """A non-blocking file that has nothing yet gives None, or as text the same as at its end."""
-    if isinstance(file, io.BufferedReader) and not _is_non_blocking(file):
+    if isinstance(file, io.BufferedIOBase) and not _is_non_blocking(file):
         # `read` would hold back a pipe's line until a whole chunk had come.
-        return file.read1(CHUNK_BYTES)
+        with suppress(io.UnsupportedOperation):
+            return file.read1(CHUNK_BYTES)
     item = file.read(CHUNK_BYTES)
     if item == "" and _is_non_blocking(file):
         item = None

@@ -3,7 +3,7 @@ from google.protobuf.empty_pb2 import Empty
 from skerry.v1 import checkpoint_pb2 as pb
 from skerry.v1 import checkpoint_pb2_grpc
 from skerry_common.interceptor import Context
-from skerry_common.validation import check_request_id
+from skerry_common.validation import check_name, check_request_id
 from skerry_services.api import requests
 from skerry_services.api.auth import caller
 from skerry_services.api.intents import Intents
@@ -24,7 +24,7 @@ class CheckpointServicer(checkpoint_pb2_grpc.CheckpointServiceServicer):
     ) -> pb.Checkpoint:
         asked = request.checkpoint
         if asked.name:
-            requests.check_name(asked.name, checkpoints.ID_PREFIX)
+            check_name(asked.name, checkpoints.ID_PREFIX)
         sandbox = await requests.find_sandbox(self._database, asked.sandbox)
         arguments = Arguments(name=asked.name or None, disk_only=asked.disk_only)
         (id,) = await self._intents.operate(

@@ -1,6 +1,5 @@
 """From what a caller sent to values that are complete and within limits."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -8,7 +7,15 @@ from skerry import limits
 from skerry.errors import InvalidArgumentError, NotFoundError, quoted
 from skerry.v1 import sandbox_pb2
 from skerry_common import ids, rules
-from skerry_common.validation import check_env, check_range, check_size, check_text
+from skerry_common.validation import (
+    NAME,
+    NAME_RULE,
+    check_env,
+    check_name,
+    check_range,
+    check_size,
+    check_text,
+)
 from skerry_services.api import timing
 from skerry_services.api.auth import caller
 from skerry_store import checkpoints, sandboxes
@@ -19,12 +26,6 @@ from skerry_store.timers import Timers
 from skerry_store.volumes import as_clones
 
 Profiles = Mapping[str, Sequence[str]]
-
-_NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{limits.MAX_NAME_LENGTH - 1}}}")
-_NAME_RULE = (
-    f"up to {limits.MAX_NAME_LENGTH} letters, digits, '.', '_' and '-', beginning with a letter or "
-    "digit"
-)
 
 
 def to_spec(sandbox: sandbox_pb2.Sandbox, profiles: Profiles) -> Spec:
@@ -104,7 +105,7 @@ async def find_checkpoint(
     database: Database, id_or_name: str, sandbox_id: str | None = None
 ) -> Checkpoint:
     found = []
-    if _NAME.fullmatch(id_or_name):
+    if NAME.fullmatch(id_or_name):
         found = await checkpoints.find(database, caller().project_id, id_or_name, sandbox_id)
     if len(found) > 1:
         raise InvalidArgumentError(
@@ -142,8 +143,8 @@ def to_secret_names(texts: Iterable[str]) -> list[str]:
 
 def secret_name(text: str) -> str:
     """The error does not repeat it, as a value may have been put in its place."""
-    if not _NAME.fullmatch(text.strip()):
-        raise InvalidArgumentError(f"a secret's name must be {_NAME_RULE}")
+    if not NAME.fullmatch(text.strip()):
+        raise InvalidArgumentError(f"a secret's name must be {NAME_RULE}")
     return text.strip().lower()
 
 
@@ -159,7 +160,7 @@ def check_labels(labels: Mapping[str, str]) -> None:
 def reference(id_or_name: str) -> str:
     if not id_or_name:
         raise InvalidArgumentError("sandbox is empty; give a sandbox's id or name")
-    if not _NAME.fullmatch(id_or_name):
+    if not NAME.fullmatch(id_or_name):
         raise no_such_sandbox(id_or_name)
     return id_or_name
 
@@ -176,10 +177,3 @@ def no_such_sandbox(id_or_name: str) -> NotFoundError:
         f"sandbox {quoted(id_or_name)} does not exist; `skerry ls` lists the ones that do",
         "SANDBOX_NOT_FOUND",
     )
-
-
-def check_name(name: str, id_prefix: str) -> None:
-    if not _NAME.fullmatch(name):
-        raise InvalidArgumentError(f"name cannot be {quoted(name)}; use {_NAME_RULE}")
-    if ids.has_form(id_prefix, name):
-        raise InvalidArgumentError(f"name cannot be {quoted(name)}, which reads as an id")

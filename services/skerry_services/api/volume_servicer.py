@@ -6,8 +6,7 @@ from skerry.errors import AlreadyExistsError
 from skerry.v1 import volume_pb2 as pb
 from skerry.v1 import volume_pb2_grpc
 from skerry_common.interceptor import Context
-from skerry_common.validation import check_range, check_request_id
-from skerry_services.api import requests
+from skerry_common.validation import check_name, check_range, check_request_id
 from skerry_services.api.auth import caller
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
@@ -25,7 +24,7 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
 
     async def CreateVolume(self, request: pb.CreateVolumeRequest, context: Context) -> pb.Volume:
         name, size_mib = request.volume.name, request.volume.size_mib or limits.DEFAULT_DISK_MIB
-        requests.check_name(name, volumes.ID_PREFIX)
+        check_name(name, volumes.ID_PREFIX)
         check_range("size_mib", size_mib, limits.MIN_VOLUME_MIB, limits.MAX_DISK_MIB)
         check_request_id(request.request_id)
         project_id = caller().project_id

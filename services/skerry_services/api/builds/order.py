@@ -8,6 +8,7 @@ from skerry.v1.sandbox_pb2 import Sandbox
 from skerry.v1.template_pb2 import CreateBuildRequest
 from skerry_common.validation import (
     check_env,
+    check_name,
     check_range,
     check_request_id,
     check_size,
@@ -35,7 +36,7 @@ class Order:
 
 def to_order(request: CreateBuildRequest, profiles: requests.Profiles) -> Order:
     check_request_id(request.request_id)
-    requests.check_name(request.name, templates.ID_PREFIX)
+    check_name(request.name, templates.ID_PREFIX)
     if request.name in (DEFAULT_TEMPLATE, "scratch"):
         raise InvalidArgumentError(f"name cannot be {request.name}, which is taken; choose another")
     check_size("tags", len(request.tags), limits.MAX_TAGS, "items")

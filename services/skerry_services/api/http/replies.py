@@ -2,14 +2,13 @@
 
 import asyncio
 import codecs
-import socket
-import struct
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
 
+from skerry._sockets import reset_on_close
 from skerry.errors import SkerryError
 from skerry_common.tasks import in_background
 from skerry_services.api.http import encoding, limits
@@ -100,6 +99,5 @@ async def _keep_alive(reply: web.StreamResponse) -> None:
 def reset(request: web.Request) -> None:
     """With a plain close, an HTTP/1.0 client would take what it has for the whole."""
     if transport := request.transport:
-        linger = struct.pack("ii", 1, 0)
-        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+        reset_on_close(transport.get_extra_info("socket"))
         transport.abort()

@@ -1,8 +1,6 @@
 """One visitor's connection, and each request that it carries to a guest."""
 
 import asyncio
-import socket
-import struct
 from contextlib import suppress
 from datetime import UTC, datetime
 from http import HTTPStatus
@@ -11,6 +9,7 @@ from typing import NoReturn
 import h11
 
 from skerry import errors
+from skerry._sockets import reset_on_close
 from skerry_common.tasks import in_background
 from skerry_services.api.parts import Parts
 from skerry_services.api.previews import headers
@@ -189,8 +188,7 @@ class Visitor:
             await self._say(status, f"skerry: {message}\n", [])
         elif self._http.our_state not in (h11.DONE, h11.MUST_CLOSE):
             # Half of an answer must not pass for all of it.
-            sock = self._writer.get_extra_info("socket")
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            reset_on_close(self._writer.get_extra_info("socket"))
             raise ConnectionAbortedError
 
     async def _say(self, status: HTTPStatus, text: str, more: headers.Headers) -> None:
