@@ -16,7 +16,6 @@ from skerry_common.layout import file_in
 from skerry_dataplane import calls, cgroup, freezing, processes
 from skerry_dataplane.machines import Machines
 from skerry_dataplane.vmm.driver import VmmError
-from skerry_guest import protocol
 from skerry_services.volume.pool import file_names
 from tests.conformance.conftest import DISK_MIB_PER_SECOND, VMM
 
@@ -150,7 +149,7 @@ async def test_output_continues_exactly_across_a_snapshot(rig, machine, sh, monk
     await rig.snapshot(machine.id)
     await sh(machine, "echo >/run/go")
     # Without heartbeats to fall back on, only the data plane's own reconnect can continue it.
-    monkeypatch.setattr(protocol, "HEARTBEAT_SECONDS", 3600)
+    monkeypatch.setattr(processes, "_SILENCE_SECONDS", 3600)
     output += b"".join([event.stdout async for event in events])
     assert output.split() == [b"%d" % number for number in range(1, 40001)]
 
@@ -198,7 +197,7 @@ async def test_a_silent_command_is_waited_for_but_a_frozen_guest_is_not(machine,
     events = processes.run(machine, ids.new("prc"), {"shell": "sleep 11; echo spoke; sleep 600"})
     assert [(await anext(events)).stdout for _ in range(2)] == [b"", b"spoke\n"]
     await machine.driver.pause(machine.jail)
-    monkeypatch.setattr(protocol, "HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(processes, "_SILENCE_SECONDS", 0.3)
     monkeypatch.setattr(calls, "_ANSWER_SECONDS", 0.1)
     with pytest.raises(AbortedError, match="does not answer"):
         await anext(events)

@@ -20,6 +20,7 @@ from tests.support.waiting import eventually
 
 @pytest.fixture(scope="module")
 def _box(stack):
+    stack.forget_builds()
     before = stack.sandbox_traces()
     with stack.client.create() as box:
         counter = Counter.start(box)

@@ -131,6 +131,7 @@ def test_a_rollback_keeps_other_checkpoints_and_todays_policy(stack, box):
 
 
 def test_a_checkpoint_outlives_its_sandbox_and_a_child_outlives_both(stack):
+    stack.forget_builds()
     with stack.client.create(env={"KEPT": "yes"}, allow="api.test") as parent:
         counter, checkpoint = Counter.start(parent), parent.checkpoint("shared")
     assert stack.ok("run", "--from", "shared", "--shell", "echo $KEPT $(</root/count)") == "yes 1\n"

@@ -6,6 +6,7 @@ import os
 import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from websockets.sync.client import connect as open_websocket
@@ -54,6 +55,16 @@ def sent(client, internet):
         return internet.site.seen[-1].headers.get(header) if status == 200 else status
 
     return sent
+
+
+def wait_for_change(sent, header):
+    """A request that is using a secret is cut at the moment when its sandbox loses that one."""
+
+    def has_changed():
+        with suppress(ConnectionError):
+            return sent() == header
+
+    eventually(has_changed)
 
 
 def test_a_secret_goes_only_where_it_is_bound_and_only_over_verified_tls(attach, sent, internet):
@@ -172,7 +183,7 @@ def test_the_narrowest_scope_wins(stack, attach, client, sent):
     attach(value="of-the-organisation", scope="organisation")
     assert sent() == "Bearer of-the-organisation"
     secrets.set("token", "of-the-project", hosts="api.test")
-    eventually(lambda: sent() == "Bearer of-the-project")
+    wait_for_change(sent, "Bearer of-the-project")
     secrets.set("token", "of-the-sandbox", hosts="api.test", sandbox=id, env="OWN")
     assert sent() == "Bearer of-the-sandbox"
     assert client.sandbox.run("echo $OWN").stdout == "skerry-placeholder-token\n"
@@ -181,7 +192,7 @@ def test_the_narrowest_scope_wins(stack, attach, client, sent):
     client.sandbox.set_secrets([])
     assert sent() == "Bearer of-the-sandbox"
     secrets.delete("token", sandbox=id)
-    assert eventually(lambda: [sent()] if sent() != "Bearer of-the-sandbox" else None) == [None]
+    wait_for_change(sent, None)
 
 
 async def test_another_project_has_only_the_organisations_secrets_and_records(stack, attach):
@@ -249,7 +260,7 @@ def test_a_value_is_encrypted_under_a_key_that_can_be_rotated(stack, attach, sen
 def test_a_row_that_is_redirected_in_the_database_does_not_decrypt(stack, attach, sent):
     attach()
     stack.sql("UPDATE secrets SET hosts = '{other.test}', version = version + 1")
-    eventually(lambda: sent() is None)
+    wait_for_change(sent, None)
     assert sent("https://other.test/") is None
 
 

@@ -190,6 +190,12 @@ class Stack:
     def objects(self, pattern="*"):
         return list(self.home.glob(f"objects/*/{pattern}"))
 
+    def forget_builds(self):
+        """What a build has cached stays in the store for days."""
+        for name in {template.name for template in self.client.templates.list()}:
+            self.client.templates.delete(name)
+        self.sql("DELETE FROM build_steps")
+
     def drop_snapshots_from_the_node(self):
         """What is needed after this must come from the object store."""
         for folder in self.snapshots():
