@@ -76,13 +76,15 @@ def test_a_create_that_fails_at_any_step_unwinds_and_can_be_repeated(stack, step
             os.truncate(log, 0)
 
 
-def test_a_create_whose_vm_dies_before_it_wakes_unwinds(stack):
+def test_a_create_whose_vm_dies_before_it_wakes_is_tried_twice_and_unwinds(stack):
     snapshot, before = default_snapshot(stack), stack.sandbox_traces()
     with replaced(snapshot / "frozen/memory", b""):
         os.truncate(snapshot / "frozen/memory", 512 << 20)
         with pytest.raises(errors.SkerryError, match="failed to wake"):
-            stack.client.create()
+            stack.client.create(name="sleeper")
     assert stack.sandbox_traces() == before
+    trace = stack.client.trace(stack.sql("SELECT id FROM sandboxes WHERE name = 'sleeper'"))
+    assert [span.failed for span in trace.spans if span.name == "wake"] == [True, True]
 
 
 def test_a_sandbox_whose_vm_dies_is_failed_with_the_cause_and_keeps_its_disk(stack):

@@ -4,6 +4,7 @@ from collections.abc import Awaitable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from skerry.errors import SkerryError
 from skerry.internal.v1 import dataplane_pb2, gateway_pb2, template_pb2, volume_pb2
 from skerry.internal.v1.controller_pb2 import AttachVolume, FetchSnapshot, StartSandbox
 from skerry_common import telemetry
@@ -14,6 +15,8 @@ from skerry_common.workers import Workers, call_dataplane, call_gateway, call_vo
 if TYPE_CHECKING:
     from skerry.internal.v1.template_pb2_grpc import TemplateServiceAsyncStub
 
+_COLD = ("boot", "reboot")
+
 _call_template = partial(call, peer="the node's template service", timeout_seconds=900)
 
 
@@ -23,6 +26,20 @@ class Launcher:
         self._templates = templates
 
     async def launch(self, command: StartSandbox) -> None:
+        """A VM that dies as it is restored has lost nothing, so it gets a second try.
+
+        On a busy host, about one emulated guest in a thousand double-faults as it wakes. The data
+        plane has logged its console.
+        """
+        try:
+            await self._launch(command)
+        except SkerryError as error:
+            if error.reason != "VMM_FAILED" or command.WhichOneof("source") in _COLD:
+                raise
+            await self._workers.release(command.sandbox_id)
+            await self._launch(command)
+
+    async def _launch(self, command: StartSandbox) -> None:
         id, source = command.sandbox_id, command.WhichOneof("source")
         snapshot_id = ""
         if source is None:
@@ -38,8 +55,7 @@ class Launcher:
         await all_settled(
             *(self._attach(id, each) for each in command.volumes if each.mount.is_new)
         )
-        is_cold = source in ("boot", "reboot")
-        start = self._boot(command) if is_cold else self._restore(command, snapshot_id)
+        start = self._boot(command) if source in _COLD else self._restore(command, snapshot_id)
         await all_settled(start, self.set_egress(id, command.egress))
 
     async def set_egress(self, id: str, egress: gateway_pb2.Egress) -> None:
