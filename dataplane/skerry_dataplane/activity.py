@@ -20,7 +20,7 @@ class Activity:
         self._calls = 0
         self.is_paused = self._paused.exists()
         if not self._last_used.exists():
-            self.touch()
+            self._last_used.touch()
 
     @property
     def idle_seconds(self) -> float:
@@ -40,10 +40,9 @@ class Activity:
             self.touch()
 
     def touch(self, seconds_ago: float = 0) -> None:
+        """It never makes the file: a call may end just as the jail is being removed."""
         with suppress(OSError):
-            self._last_used.touch()
-            if seconds_ago:
-                os.utime(self._last_used, (time.time() - seconds_ago,) * 2)
+            os.utime(self._last_used, (time.time() - seconds_ago,) * 2)
 
     def mark_paused(self, is_paused: bool) -> None:
         if is_paused:
