@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Any, NoReturn, TypeAlias, TypeVar
+from weakref import WeakSet
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -24,6 +25,7 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Guard: TypeAlias = "Callable[[Context], Awaitable[None]]"
 
 _log = logging.getLogger(__name__)
+_CANCELS = 4
 _OPEN_TO_ALL = ("/grpc.health.v1.", "/grpc.reflection.")
 
 
@@ -52,6 +54,15 @@ class Interceptor(grpc.aio.ServerInterceptor):
     def __init__(self, guard: "Guard | None", *, returns_spans: bool) -> None:
         self._guard = guard
         self._returns_spans = returns_spans
+        self._calls: WeakSet[asyncio.Task[Any]] = WeakSet()
+
+    async def wind_up(self, seconds: float) -> None:
+        """A server stops before its calls do, and gRPC logs one that ends just as the loop does."""
+        # The first may only begin a call's clean-up, which the next then cuts short.
+        for _ in range(_CANCELS):
+            if calls := [call for call in self._calls if call.cancel()]:
+                await asyncio.wait(calls, timeout=seconds / _CANCELS)
+        await asyncio.sleep(0)
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         handler = await continuation(handler_call_details)
@@ -77,6 +88,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 return await method(request, context)
 
         async def serve(request: object, context: Context) -> object:
+            self._note_call()
             with telemetry.collecting() as spans:
                 task = in_background(work(request, context))
             try:
@@ -91,6 +103,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
 
     def _streaming(self, method: Any, name: str, metadata: Mapping[str, str]) -> Any:
         async def serve(request: object, context: Context) -> None:
+            self._note_call()
             try:
                 with telemetry.span(name, metadata), explaining_failures():
                     if self._guard:
@@ -101,6 +114,10 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 await _abort(context, error, ())
 
         return serve
+
+    def _note_call(self) -> None:
+        if task := asyncio.current_task():
+            self._calls.add(task)
 
     def _trailers(self, spans: trace_pb2.Trace) -> tuple[tuple[str, bytes], ...]:
         return ((SPANS_KEY, spans.SerializeToString()),) if self._returns_spans else ()

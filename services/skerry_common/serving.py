@@ -77,6 +77,7 @@ class Service:
         options: Sequence[tuple[str, int]],
     ) -> grpc.aio.Server:
         server = grpc.aio.server(interceptors=[interceptor], options=options)
+        self.resources.push_async_callback(interceptor.wind_up, _GRACE_SECONDS)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
         if register:
             register(server)
