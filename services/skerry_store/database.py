@@ -29,7 +29,7 @@ class Database:
         self._pool = pool
 
     async def rows(self, query: str, *arguments: object) -> list[dict[str, Any]]:
-        with _explaining_outages():
+        with _explaining_outages(), self._explaining_closure():
             async with self._pool.acquire(timeout=_TIMEOUT_SECONDS) as connection:
                 return [dict(row) for row in await connection.fetch(query, *arguments)]
 
@@ -39,12 +39,22 @@ class Database:
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator["Database"]:
         """What is done through the database that this yields happens whole or not at all."""
-        with _explaining_outages():
+        with _explaining_outages(), self._explaining_closure():
             async with (
                 self._pool.acquire(timeout=_TIMEOUT_SECONDS) as connection,
                 connection.transaction(),
             ):
                 yield _Transaction(connection)
+
+    @contextmanager
+    def _explaining_closure(self) -> Iterator[None]:
+        """A query that is under way as its service stops can fail in any way inside asyncpg."""
+        try:
+            yield
+        except Exception:
+            if self._pool.is_closing():
+                raise ConnectionAbortedError("the service is stopping") from None
+            raise
 
 
 class _Transaction(Database):
