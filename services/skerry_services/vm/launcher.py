@@ -28,8 +28,8 @@ class Launcher:
     async def launch(self, command: StartSandbox) -> None:
         """A VM that dies as it is restored has lost nothing, so it gets a second try.
 
-        On a busy host, about one emulated guest in a thousand double-faults as it wakes. The data
-        plane has logged its console.
+        On a busy host an emulated guest can panic as it wakes, for a cause that is not known. The
+        data plane logs its console.
         """
         try:
             await self._launch(command)
