@@ -15,7 +15,7 @@ from skerry_dataplane.activity import Activity
 from skerry_dataplane.cgroup import Cgroup
 from skerry_dataplane.console import Console
 from skerry_dataplane.jail import Jail
-from skerry_dataplane.vmm.driver import Driver, Shape, VmmError
+from skerry_dataplane.vmm.driver import Driver, GuestPanicError, Shape, VmmError
 from skerry_guest.protocol import Connection
 
 # The process is in its cgroup before it becomes the VMM, so no crash here can leave one outside.
@@ -100,7 +100,8 @@ class Machine:
                 cause = f"it did not answer in {seconds:.0f} s"
             else:
                 raise
-            raise VmmError(f"the {self.driver.name} VM failed to {verb}: {cause}") from None
+            kind = GuestPanicError if self.ended.done() and self.console.panic() else VmmError
+            raise kind(f"the {self.driver.name} VM failed to {verb}: {cause}") from None
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Connection]:

@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
+
 from skerry.errors import AbortedError, FailedPreconditionError, NotFoundError
 from skerry.internal.v1.common_pb2 import Mount
 from skerry_common import files, ids, telemetry
@@ -20,7 +22,7 @@ from skerry_dataplane import jail as jails
 from skerry_dataplane.cgroup import Cgroup
 from skerry_dataplane.jail import Jail
 from skerry_dataplane.machine import Machine
-from skerry_dataplane.vmm.driver import Driver, Shape
+from skerry_dataplane.vmm.driver import Driver, GuestPanicError, Shape
 
 # Written once a machine is ready. A jail without it is a start that was cut short.
 _RECORD = "machine.json"
@@ -67,6 +69,8 @@ class Machines:
             )
         return self._machines[id]
 
+    # Under emulation a sound guest panics now and then. To its disk that is only a power cut.
+    @retry(retry=retry_if_exception_type(GuestPanicError), stop=stop_after_attempt(2), reraise=True)
     async def boot(
         self,
         id: str,

@@ -15,11 +15,12 @@ from skerry_common import ids
 from skerry_common.layout import file_in
 from skerry_dataplane import calls, cgroup, freezing, processes
 from skerry_dataplane.machines import Machines
-from skerry_dataplane.vmm.driver import VmmError
+from skerry_dataplane.vmm.driver import Shape, VmmError
 from skerry_services.volume.pool import file_names
 from tests.conformance.conftest import DISK_MIB_PER_SECOND, VMM
 
 COUNT = "echo >/run/ask; cat /run/answer"
+EXT4_MAGIC_OFFSET = 1080
 
 
 def vmm_process(machine):
@@ -191,6 +192,22 @@ async def test_a_guest_that_ends_is_noticed_with_the_cause(rig, machine, line, c
     with pytest.raises(FailedPreconditionError) as error:
         await asyncio.wait_for(rig.run(machine.id, line), 90)
     assert cause in str(error.value)
+
+
+async def test_a_boot_that_panics_is_tried_once_more(rig, monkeypatch):
+    id = await rig.provision(rig.layout.image(rig.installation.base_image))
+    boot, magics = rig.machines.driver.boot, [b"no", b"\x53\xef"]
+
+    async def boot_with_the_next_magic(jail, shape):
+        with rig.layout.disk(id).open("r+b") as disk:
+            disk.seek(EXT4_MAGIC_OFFSET)
+            disk.write(magics.pop(0))
+        await boot(jail, shape)
+
+    monkeypatch.setattr(rig.machines.driver, "boot", boot_with_the_next_magic)
+    await rig.machines.boot(id, rig.installation.guest_image, Shape(vcpus=1, memory_mib=256))
+    assert (magics, (await rig.run(id, "echo alive"))[0]) == ([], b"alive\n")
+    await rig.delete(id)
 
 
 async def test_a_silent_command_is_waited_for_but_a_frozen_guest_is_not(machine, monkeypatch):

@@ -199,6 +199,9 @@ def mounted(image, folder):
         yield
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)
+        # This detaches the copies in any mount namespace that was made meanwhile.
+        folder.rmdir()
+        folder.mkdir()
         eventually(lambda: not subprocess.check_output(["losetup", "--associated", image]))
 
 

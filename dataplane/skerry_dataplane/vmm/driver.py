@@ -19,6 +19,10 @@ class VmmError(SkerryError):
         super().__init__(f"{message}; `sudo skerry doctor` on the node tests it", "VMM_FAILED")
 
 
+class GuestPanicError(VmmError):
+    pass
+
+
 @dataclass(frozen=True)
 class Shape:
     vcpus: int
