@@ -10,7 +10,7 @@ from skerry_common.calling import START_SECONDS, dial
 from skerry_common.installation import Installation
 from skerry_common.interceptor import Context
 from skerry_common.workers import call_volume
-from skerry_dataplane import file_servicer, port_servicer, process_servicer
+from skerry_dataplane import file_servicer, port_servicer, process_servicer, reclaiming
 from skerry_dataplane.machines import Machines
 from skerry_dataplane.servicer import DataplaneServicer
 from skerry_dataplane.vmm import create_driver
@@ -47,6 +47,7 @@ async def main(service: serving.Service) -> None:
         "dataplane", partial(add_DataplaneServiceServicer_to_server, servicer)
     )
     await service.ready()
+    await reclaiming.keep_reclaiming(machines)
 
 
 serving.run("dataplane", main)

@@ -78,11 +78,21 @@ async def idle_seconds(machine: Machine) -> int:
             return number(reply, "seconds")
 
 
+async def free_mib(machine: Machine) -> int:
+    with explaining(machine):
+        async with opened(machine, Frame({"call": "memory"})) as (_, reply):
+            return number(reply, "free_mib", below=machine.shape.memory_mib)
+
+
 async def settle(machine: Machine) -> None:
     """Before a base snapshot: reads in what a first command needs, and writes out dirty pages.
 
     Whatever is left undone here is done again by every sandbox restored from the snapshot.
     """
-    command = {"shell": f"{wiring.BUSYBOX} sync"}
-    async for _ in processes.run(machine, ids.new("prc"), command):
+    await run_unlisted(machine, f"{wiring.BUSYBOX} sync")
+
+
+async def run_unlisted(machine: Machine, shell: str) -> None:
+    """For Skerry's own commands, which a sandbox's owner has no use for among its processes."""
+    async for _ in processes.run(machine, ids.new("prc"), {"shell": shell, "unlisted": True}):
         pass

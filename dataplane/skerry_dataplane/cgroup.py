@@ -7,7 +7,8 @@ killing: a pid in a file could belong to anything by now.
 import errno
 import os
 import signal
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tenacity import retry, retry_if_exception, stop_after_delay, wait_exponential
@@ -19,6 +20,8 @@ _ROOT = Path("/sys/fs/cgroup")
 _CONTROLLERS = ("memory", "cpu", "pids")
 _PERIOD_MICROSECONDS = 100_000
 _MAX_THREADS = 256
+# By whether it is cgroup v2: the file that weighs a cgroup against its siblings, and the default.
+_WEIGHTS = {True: ("cpu.weight", 100), False: ("cpu.shares", 1024)}
 _PF_KTHREAD = 0x200000
 
 
@@ -44,8 +47,17 @@ class Cgroup:
         else:
             limits = {"memory.limit_in_bytes": str(memory_bytes), "cpu.cfs_quota_us": str(quota)}
         for name, value in {**limits, "pids.max": str(_MAX_THREADS)}.items():
-            index = 0 if self._is_v2 else _CONTROLLERS.index(name.partition(".")[0])
-            (self._folders[index] / name).write_text(value)
+            self._write(name, value)
+
+    @contextmanager
+    def yielding(self) -> Iterator[None]:
+        """In the block, it has a twentieth of another machine's claim to the processors."""
+        name, weight = _WEIGHTS[self._is_v2]
+        self._write(name, str(weight // 20))
+        try:
+            yield
+        finally:
+            self._write(name, str(weight))
 
     def pids(self) -> list[int]:
         """Leaves out the kernel thread that KVM puts beside a VMM before Linux 6.13."""
@@ -74,6 +86,10 @@ class Cgroup:
         for folder in self._folders:
             with suppress(FileNotFoundError):
                 folder.rmdir()
+
+    def _write(self, name: str, value: str) -> None:
+        index = 0 if self._is_v2 else _CONTROLLERS.index(name.partition(".")[0])
+        (self._folders[index] / name).write_text(value)
 
 
 def is_user_process(pid: int) -> bool:

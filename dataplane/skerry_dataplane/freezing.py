@@ -15,6 +15,7 @@ from skerry_common.layout import FROZEN, LIVE_FILES
 from skerry_dataplane import agent
 from skerry_dataplane.jail import GUEST_FILES
 from skerry_dataplane.machine import Machine
+from skerry_dataplane.vmm.driver import Ballooning
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -73,10 +74,12 @@ async def unpause(machine: Machine) -> None:
 
 
 async def recover(machine: Machine) -> None:
-    """Makes the VMM as paused as it is marked, after a step that failed or was cut short."""
+    """After a step that failed or was cut short: as paused as it is marked, with no balloon."""
     with suppress(SkerryError):
         async with machine.operation("recover", seconds=_COURTESY_SECONDS):
             await (machine.freeze() if machine.activity.is_paused else machine.thaw())
+            if isinstance(machine.driver, Ballooning):
+                await machine.driver.set_balloon(machine.jail, 0)
 
 
 async def save(machine: Machine, live: Path, folder: Path) -> float:

@@ -17,7 +17,7 @@ from skerry_common.calling import NOT_AWAKE
 from skerry_common.installation import FIRST_MACHINE_UID, UID_BLOCK
 from skerry_common.layout import DISK, MEMORY, SNAPSHOT_PREFIX, Layout, file_in
 from skerry_common.tasks import KeyedLock
-from skerry_dataplane import agent, cgroup, freezing, volumes
+from skerry_dataplane import agent, cgroup, freezing, volumes, warming
 from skerry_dataplane import jail as jails
 from skerry_dataplane.cgroup import Cgroup
 from skerry_dataplane.jail import Jail
@@ -39,6 +39,8 @@ class Machines:
         self._uids = range(uid_base + FIRST_MACHINE_UID, uid_base + UID_BLOCK)
         self._machines: dict[str, Machine] = {}
         self._ready: set[str] = set()
+        # The snapshot that each of these VMMs is waiting to load.
+        self._prepared: dict[str, Path] = {}
         self._turn = KeyedLock()
 
     async def adopt(self) -> None:
@@ -91,23 +93,25 @@ class Machines:
                     await volumes.mount(machine, self._layout.live(id), mounts)
                     await agent.settle(machine)
 
+    async def prepare(self, id: str, snapshot_id: str) -> None:
+        """Starts its VMM, which then waits for `restore`."""
+        snapshot = self._layout.snapshot(snapshot_id)
+        shape = self._read_shape(snapshot)
+        async with self._turn(id):
+            await self._start(id, snapshot, shape, snapshot)
+            self._prepared[id] = snapshot
+
     async def restore(
         self, id: str, snapshot_id: str, env: Mapping[str, str], mounts: Sequence[Mount] = ()
     ) -> None:
         async with self.restoring(id, snapshot_id) as machine:
-            with telemetry.span("wake"):
-                async with machine.operation("wake"):
-                    size_bytes = self._layout.disk(id).stat().st_size
-                    grew = (
-                        size_bytes
-                        > file_in(self._layout.snapshot(snapshot_id), DISK).stat().st_size
-                    )
-                    if grew:
-                        await self.driver.announce_size(machine.jail, jails.DISK, size_bytes)
-                    has_moved = ids.has_form(SNAPSHOT_PREFIX, snapshot_id)
-                    await agent.wake(machine, env, size_bytes if grew else 0, has_moved=has_moved)
-                    new = [mount for mount in mounts if mount.is_new]
-                    await volumes.mount(machine, self._layout.live(id), new)
+            await self._wake(machine, snapshot_id, env, mounts)
+
+    async def warm(self, id: str, snapshot_id: str) -> None:
+        async with self.restoring(id, snapshot_id) as machine:
+            with machine.cgroup.yielding():
+                await self._wake(machine, snapshot_id, {}, ())
+                await warming.warm_and_pause(machine)
 
     @asynccontextmanager
     async def restoring(self, id: str, snapshot_id: str) -> AsyncIterator[Machine]:
@@ -135,35 +139,58 @@ class Machines:
         async with self._turn(id):
             await self._remove(id, cause)
 
+    async def _wake(
+        self, machine: Machine, snapshot_id: str, env: Mapping[str, str], mounts: Sequence[Mount]
+    ) -> None:
+        live, source = self._layout.live(machine.id), self._layout.snapshot(snapshot_id)
+        with telemetry.span("wake"):
+            async with machine.operation("wake"):
+                size_bytes = (live / DISK).stat().st_size
+                grew = size_bytes > file_in(source, DISK).stat().st_size
+                if grew:
+                    await self.driver.announce_size(machine.jail, jails.DISK, size_bytes)
+                has_moved = ids.has_form(SNAPSHOT_PREFIX, snapshot_id)
+                await agent.wake(machine, env, size_bytes if grew else 0, has_moved=has_moved)
+                await volumes.mount(machine, live, [mount for mount in mounts if mount.is_new])
+
     @asynccontextmanager
     async def _launch(
         self, id: str, guest: Path, shape: Shape, snapshot: Path | None
     ) -> AsyncIterator[Machine]:
         async with self._turn(id):
-            jail, disk = self._jail(id, self._free_uid()), self._layout.disk(id)
-            # A disk is root's until a VM has had it. After that it no longer matches any snapshot.
-            if id in self._machines or (snapshot and disk.stat().st_uid != 0):
-                raise AbortedError(
-                    "the node's data plane restarted during the create; try again", "INTERRUPTED"
-                )
-            try:
-                with telemetry.span("vmm_start"):
-                    if snapshot is None:
-                        _blank_memory(self._layout.live(id), shape)
-                    jail.furnish(guest, self._layout.live(id))
-                    machine = self._machines[id] = Machine(
-                        self.driver, jail, self._cgroup(id), shape
-                    )
-                    await machine.start(snapshot)
+            if not (snapshot and self._prepared.pop(id, None) == snapshot):
+                await self._start(id, guest, shape, snapshot)
+            machine = self._machines[id]
+            async with self._removed_on_failure(id):
                 yield machine
-                record = {"uid": jail.uid, "shape": asdict(shape)}
-                files.write_atomically(jail.folder / _RECORD, json.dumps(record).encode())
+                record = {"uid": machine.jail.uid, "shape": asdict(shape)}
+                files.write_atomically(machine.jail.folder / _RECORD, json.dumps(record).encode())
                 self._mark_ready(machine)
-            except BaseException:
-                if failed := self._machines.get(id):
-                    _log.warning("machine %s failed; its console: %r", id, failed.console.text())
-                await self._remove(id)
-                raise
+
+    async def _start(self, id: str, guest: Path, shape: Shape, snapshot: Path | None) -> None:
+        jail, disk = self._jail(id, self._free_uid()), self._layout.disk(id)
+        # A disk is root's until a VM has had it. After that it no longer matches any snapshot.
+        if id in self._machines or (snapshot and disk.stat().st_uid != 0):
+            raise AbortedError(
+                "the node's data plane restarted during the create; try again", "INTERRUPTED"
+            )
+        async with self._removed_on_failure(id):
+            with telemetry.span("vmm_start"):
+                if snapshot is None:
+                    _blank_memory(self._layout.live(id), shape)
+                jail.furnish(guest, self._layout.live(id))
+                self._machines[id] = Machine(self.driver, jail, self._cgroup(id), shape)
+                await self._machines[id].start(snapshot)
+
+    @asynccontextmanager
+    async def _removed_on_failure(self, id: str) -> AsyncIterator[None]:
+        try:
+            yield
+        except BaseException:
+            if failed := self._machines.get(id):
+                _log.warning("machine %s failed; its console: %r", id, failed.console.text())
+            await self._remove(id)
+            raise
 
     def _mark_ready(self, machine: Machine) -> None:
         def announce(ended: asyncio.Future[str]) -> None:
@@ -177,6 +204,7 @@ class Machines:
 
     async def _remove(self, id: str, cause: str = "") -> None:
         self._ready.discard(id)
+        self._prepared.pop(id, None)
         if machine := self._machines.get(id):
             await machine.kill(cause)
             del self._machines[id]

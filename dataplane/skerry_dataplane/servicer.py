@@ -9,7 +9,7 @@ from skerry.internal.v1 import dataplane_pb2 as pb
 from skerry.internal.v1 import dataplane_pb2_grpc
 from skerry.internal.v1.common_pb2 import Activity, ChangeMarks
 from skerry_common.interceptor import Context, ends_with_caller
-from skerry_dataplane import agent, freezing
+from skerry_dataplane import agent, freezing, warming
 from skerry_dataplane.machines import Machines
 from skerry_dataplane.vmm.driver import Shape
 
@@ -29,6 +29,19 @@ class DataplaneServicer(dataplane_pb2_grpc.DataplaneServiceServicer):
         await self._machines.boot(
             request.machine_id, request.guest, shape, request.authority, request.env, request.mounts
         )
+        return Empty()
+
+    async def PrepareMachine(self, request: pb.PrepareMachineRequest, context: Context) -> Empty:
+        await self._machines.prepare(request.machine_id, request.snapshot_id)
+        return Empty()
+
+    async def WarmMachine(self, request: pb.WarmMachineRequest, context: Context) -> Empty:
+        await self._machines.warm(request.machine_id, request.snapshot_id)
+        return Empty()
+
+    async def ClaimMachine(self, request: pb.ClaimMachineRequest, context: Context) -> Empty:
+        async with self._machines.alone_with(request.machine_id) as machine:
+            await warming.claim(machine, request.env)
         return Empty()
 
     async def RestoreMachine(self, request: pb.RestoreMachineRequest, context: Context) -> Empty:

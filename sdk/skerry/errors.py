@@ -8,6 +8,9 @@ from google.rpc import error_details_pb2, status_pb2
 DOMAIN = "skerry"
 # The reason of a call that the server never answered. Any other reason is the server's own word.
 UNREACHABLE = "UNREACHABLE"
+NO_CAPACITY = "NO_CAPACITY"
+# By reason: how long a caller should wait before it tries again.
+_RETRY_SECONDS = {NO_CAPACITY: 5}
 STATUS_DETAILS_KEY = "grpc-status-details-bin"
 
 
@@ -19,6 +22,7 @@ class SkerryError(Exception):
     def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
         self.reason = reason or self.code.name
+        self.retry_after_seconds = _RETRY_SECONDS.get(reason)
 
 
 class InvalidArgumentError(SkerryError):
@@ -93,6 +97,10 @@ def from_rpc(error: grpc.RpcError, unreachable: str) -> SkerryError:
 def to_status_details(error: SkerryError) -> bytes:
     status = status_pb2.Status(code=error.code.value[0], message=str(error))
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain=DOMAIN))
+    if error.retry_after_seconds:
+        status.details.add().Pack(
+            error_details_pb2.RetryInfo(retry_delay={"seconds": error.retry_after_seconds})
+        )
     return bytes(status.SerializeToString())
 
 

@@ -7,6 +7,7 @@ import secrets
 
 from skerry.errors import InvalidArgumentError, quoted
 
+SANDBOX_PREFIX = "sbx"
 _SAFE = re.compile(r"[a-z]+-[a-z0-9]{1,40}")
 
 

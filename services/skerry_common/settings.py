@@ -145,6 +145,8 @@ class Settings(BaseSettings):
     dataplane_listen: Address = "127.0.0.1:7422"
     dataplane_advertise: Address | None = None
     pool_size_gib: Positive | None = None
+    warm_slots: Annotated[int, Field(ge=0, le=4096)] = 32
+    spare_vmms: Annotated[int, Field(ge=0, le=64)] = 2
 
     vmm: Annotated[Literal["auto", "firecracker", "qemu"], BeforeValidator(_lower)] = "auto"
     disk_mib_per_second: Positive = 500

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -36,6 +36,12 @@ async def all_settled(*work: Awaitable[Any]) -> None:
     for outcome in await asyncio.gather(*work, return_exceptions=True):
         if isinstance(outcome, BaseException):
             raise outcome
+
+
+async def wait_for_event(event: asyncio.Event, at_most_seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(at_most_seconds):
+            await event.wait()
 
 
 class KeyedLock:

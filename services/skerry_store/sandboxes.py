@@ -15,7 +15,7 @@ from skerry_store.lifecycle import TRANSITIONS, Event, State
 from skerry_store.timers import Timers, Times
 from skerry_store.volumes import Mount
 
-ID_PREFIX = "sbx"
+ID_PREFIX = ids.SANDBOX_PREFIX
 
 
 @dataclass(frozen=True)
@@ -100,14 +100,19 @@ _GONE = {"is_resident": False, **asdict(Heads())}
 
 
 async def insert(
-    database: Database, owner: Caller | Sandbox, spec: Spec, heads: Heads, request_id: str = ""
+    database: Database,
+    owner: Caller | Sandbox,
+    spec: Spec,
+    heads: Heads,
+    request_id: str = "",
+    slot_id: str = "",
 ) -> str | None:
-    """Returns the new id, or nothing if the name or the request id is taken.
+    """Returns the new id, or nothing if the name, the request id or the slot's id is taken.
 
     An owner that is a sandbox is the parent.
     """
     values = {
-        "id": ids.new(ID_PREFIX),
+        "id": slot_id or ids.new(ID_PREFIX),
         "organisation_id": owner.organisation_id,
         "project_id": owner.project_id,
         "parent": owner.id if isinstance(owner, Sandbox) else None,

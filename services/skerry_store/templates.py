@@ -136,16 +136,22 @@ async def names(database: Database, project_id: str, limit: int) -> list[str]:
     return [row["name"] for row in await database.rows(query, project_id, limit)]
 
 
-async def mark_tagged(transaction: Database, id: str, tags: Iterable[str]) -> None:
-    await transaction.rows(
+async def mark_tagged(transaction: Database, id: str, tags: Iterable[str]) -> list[str]:
+    """Returns the snapshots of the versions that it took tags from."""
+    rows = await transaction.rows(
         """
-        INSERT INTO template_tags
-        SELECT project_id, name, unnest($2::text[]), id
-        FROM (SELECT * FROM templates WHERE id = $1 FOR KEY SHARE) t
-        ON CONFLICT (project_id, name, tag) DO UPDATE SET template_id = excluded.template_id
+        WITH heir AS (SELECT * FROM templates WHERE id = $1 FOR KEY SHARE), moved AS (
+            INSERT INTO template_tags SELECT project_id, name, unnest($2::text[]), id FROM heir
+            ON CONFLICT (project_id, name, tag) DO UPDATE SET template_id = excluded.template_id
+        )
+        SELECT DISTINCT old.snapshot_id
+        FROM heir JOIN template_tags USING (project_id, name)
+            JOIN templates old ON old.id = template_id
+        WHERE tag = ANY($2) AND old.snapshot_id <> heir.snapshot_id
         """,
         *(id, sorted(set(tags))),
     )
+    return [row["snapshot_id"] for row in rows]
 
 
 async def mark_never_ready(database: Database, sandbox_id: str) -> None:

@@ -52,6 +52,14 @@ async def machine(restore, snapshot):
     return await restore(snapshot)
 
 
+@pytest.fixture
+async def unstarted(rig, snapshot):
+    """The id of a machine that has only its namespace and its disk."""
+    id = await rig.provision(rig.layout.snapshot(snapshot))
+    yield id
+    await rig.delete(id)
+
+
 @pytest.fixture(scope="class")
 async def specimen(rig, snapshot):
     id = await rig.restore(snapshot)

@@ -13,11 +13,12 @@ import pytest
 from skerry.errors import AbortedError, FailedPreconditionError
 from skerry_common import ids
 from skerry_common.layout import file_in
-from skerry_dataplane import calls, cgroup, freezing, processes
+from skerry_dataplane import calls, cgroup, freezing, processes, reclaiming, warming
 from skerry_dataplane.machines import Machines
 from skerry_dataplane.vmm.driver import Shape, VmmError
 from skerry_services.volume.pool import file_names
 from tests.conformance.conftest import DISK_MIB_PER_SECOND, VMM
+from tests.support.waiting import eventually
 
 COUNT = "echo >/run/ask; cat /run/answer"
 EXT4_MAGIC_OFFSET = 1080
@@ -30,6 +31,10 @@ def vmm_process(machine):
 
 def fields(status):
     return dict(line.split(":\t", 1) for line in status.read_text().splitlines() if ":\t" in line)
+
+
+def cpu_ticks(process):
+    return sum(map(int, (process / "stat").read_text().rpartition(")")[2].split()[11:13]))
 
 
 def traces(rig, id):
@@ -112,6 +117,43 @@ async def test_clones_share_nothing(restore, snapshot, sh):
     assert (ours[0], theirs[0]) == (first.id, second.id)
     assert len({*ours, *theirs}) == 6
     assert first.jail.uid != second.jail.uid
+
+
+async def test_a_prepared_vmm_is_the_one_that_restores(rig, snapshot, unstarted, sh):
+    await rig.machines.prepare(unstarted, snapshot)
+    waiting = cgroup.Cgroup(rig.layout.stack_name, unstarted).pids()
+    assert unstarted not in rig.machines.running()
+    await rig.machines.restore(unstarted, snapshot, {})
+    machine = rig.machines.get(unstarted)
+    assert (machine.cgroup.pids(), await sh(machine, COUNT)) == (waiting, "1")
+
+
+async def test_a_warm_machine_is_still_until_it_is_claimed(rig, snapshot, unstarted, sh):
+    await rig.machines.warm(unstarted, snapshot)
+    machine = rig.machines.get(unstarted)
+    ticks = cpu_ticks(vmm_process(machine))
+    await asyncio.sleep(2)
+    assert cpu_ticks(vmm_process(machine)) - ticks <= 1
+    with pytest.raises(FailedPreconditionError, match="paused"), machine.activity.in_use():
+        pass
+    before = time.time()
+    await warming.claim(machine, {"OWNER": "me"})
+    owner, guest_time, count = (await sh(machine, f"echo $OWNER $EPOCHREALTIME; {COUNT}")).split()
+    assert (owner, count, machine.activity.is_paused) == ("me", "1", False)
+    assert before - 1 < float(guest_time) < time.time() + 1
+
+
+async def test_memory_that_a_guest_has_freed_goes_back_to_the_node(machine, sh):
+    def resident_mib():
+        return int(fields(vmm_process(machine) / "status")["VmRSS"].split()[0]) >> 10
+
+    await sh(machine, "head -c 80M /dev/zero >/dev/shm/large")
+    full_mib = resident_mib()
+    await sh(machine, "rm /dev/shm/large")
+    await reclaiming.reclaim(machine)
+    await asyncio.to_thread(eventually, lambda: resident_mib() < full_mib - 40)
+    again = f"head -c 80M /dev/zero >/dev/shm/large && cat /dev/shm/memory && {COUNT}"
+    assert await sh(machine, again) == "in-memory\n1"
 
 
 async def test_the_clock_is_the_hosts_however_old_the_snapshot(rig, restore, machine, sh):

@@ -29,6 +29,8 @@ async def on_node(kvm_host, internet):
             SKERRY_FIRECRACKER_DIR=f"{kvm_host.cache}/{assets.firecracker().name}",
             SKERRY_DATAPLANE_LISTEN=address,
             SKERRY_NODE_VCPUS=2,
+            SKERRY_WARM_SLOTS=0,
+            SKERRY_SPARE_VMMS=0,
             SKERRY_NODE_MEMORY_MIB=16384,
             SKERRY_EGRESS_RESOLVER=internet.settings["egress_resolver"],
             SSL_CERT_FILE=roots,

@@ -5,7 +5,7 @@ import socket
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from skerry.errors import SkerryError
 from skerry_dataplane.jail import Jail
@@ -78,6 +78,13 @@ class Driver(Protocol):
 
     async def connect(self, jail: Jail) -> socket.socket:
         """Opens a connection to the guest agent, or raises `OSError`."""
+
+
+@runtime_checkable
+class Ballooning(Protocol):
+    """A driver whose guests do not hand back by themselves the memory that they have freed."""
+
+    async def set_balloon(self, jail: Jail, size_mib: int) -> None: ...
 
 
 def cpu_model() -> str:

@@ -175,6 +175,10 @@ class Firecracker:
         id = Path(drive).name
         await _request(jail, "PATCH", f"/drives/{id}", {"drive_id": id, "path_on_host": drive})
 
+    async def set_balloon(self, jail: Jail, size_mib: int) -> None:
+        # Its free page reporting is a preview that is not meant for production.
+        await _request(jail, "PATCH", "/balloon", {"amount_mib": size_mib})
+
     async def connect(self, jail: Jail) -> socket.socket:
         loop = asyncio.get_running_loop()
         with ExitStack() as on_failure:

@@ -101,7 +101,10 @@ class Qemu:
         for link, descriptor in taps.items():
             argv += ["-netdev", f"tap,id={link.tap},fd={descriptor}"]
             devices.append(f"virtio-net-device,netdev={link.tap},mac={link.guest_mac}")
-        devices += ["virtio-rng-device", "virtio-balloon-device,deflate-on-oom=on"]
+        devices += [
+            "virtio-rng-device",
+            "virtio-balloon-device,deflate-on-oom=on,free-page-reporting=on",
+        ]
         # The guest finds the last bus first.
         for position, device in enumerate(reversed(devices)):
             argv += ["-device", f"{device},bus=virtio-mmio-bus.{position}"]

@@ -45,7 +45,9 @@ class Commands:
         found = [
             process
             for process in self._processes
-            if process.sequence > after and (show_ended or process.exit is None)
+            if process.is_listed
+            and process.sequence > after
+            and (show_ended or process.exit is None)
         ]
         for process in found[: request.header["limit"]]:
             await connection.send(process.describe())

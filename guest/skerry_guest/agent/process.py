@@ -30,6 +30,7 @@ class Process:
         self.name = command.name
         self.pid = child.handle.pid
         self.is_detached = command.detached
+        self.is_listed = not command.unlisted
         self.stdin = Stdin(child.stdin, child.terminal is not None)
         self.output = OutputLog()
         self.exit: Header | None = None

@@ -37,6 +37,7 @@ class Agent:
             "env": self._set_env,
             "flush": self._flush,
             "idle": self._say_how_idle,
+            "memory": self._say_free_memory,
         }
 
     async def serve(self, listener: socket.socket) -> None:
@@ -111,3 +112,7 @@ class Agent:
     async def _say_how_idle(self, request: Frame, connection: Connection) -> None:
         since = time.monotonic() - self._processes.last_exit
         await connection.send({"seconds": 0 if cgroups.has_processes() else int(since)})
+
+    async def _say_free_memory(self, request: Frame, connection: Connection) -> None:
+        free_bytes = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        await connection.send({"free_mib": free_bytes >> 20})

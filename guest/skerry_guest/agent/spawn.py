@@ -25,6 +25,7 @@ class Command:
     timeout_seconds: float = 0
     name: str = ""
     detached: bool = False
+    unlisted: bool = False
     login_shell: bool = False
     # Columns and rows.
     terminal: list[int] | None = None

@@ -173,8 +173,9 @@ def _print_nodes(nodes: list[Node]) -> None:
             "connected" if node.connected else "disconnected",
             node.vcpus,
             describe_size(node.memory_mib),
+            node.warm_slots,
             describe_vmm(node.vmm),
         )
         for node in nodes
     )
-    print_table([("NODE", "STATE", "VCPUS", "MEMORY", "VMM"), *rows])
+    print_table([("NODE", "STATE", "VCPUS", "MEMORY", "WARM", "VMM"), *rows])

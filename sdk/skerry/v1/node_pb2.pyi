@@ -31,6 +31,7 @@ class Node(_message.Message):
     MEMORY_MIB_FIELD_NUMBER: _builtins.int
     DISK_MIB_FIELD_NUMBER: _builtins.int
     TEMPLATES_FIELD_NUMBER: _builtins.int
+    WARM_SLOTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the installation."""
     connected: _builtins.bool
@@ -43,6 +44,8 @@ class Node(_message.Message):
     """The memory that all its sandboxes together can have."""
     disk_mib: _builtins.int
     """The largest disk that one sandbox can have here."""
+    warm_slots: _builtins.int
+    """How many warm slots are waiting for a create, in all of its pools, as of the last second."""
     @_builtins.property
     def templates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the templates that it holds."""
@@ -57,10 +60,11 @@ class Node(_message.Message):
         memory_mib: _builtins.int = ...,
         disk_mib: _builtins.int = ...,
         templates: _abc.Iterable[_builtins.str] | None = ...,
+        warm_slots: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["connected", b"connected", "disk_mib", b"disk_mib", "memory_mib", b"memory_mib", "name", b"name", "templates", b"templates", "vcpus", b"vcpus", "vmm", b"vmm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["connected", b"connected", "disk_mib", b"disk_mib", "memory_mib", b"memory_mib", "name", b"name", "templates", b"templates", "vcpus", b"vcpus", "vmm", b"vmm", "warm_slots", b"warm_slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,18 +5,29 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from skerry import errors
-from skerry.internal.v1.controller_pb2 import CollectGarbageRequest, ReconcileSandboxRequest
+from skerry.internal.v1.common_pb2 import Shape
+from skerry.internal.v1.controller_pb2 import (
+    CollectGarbageRequest,
+    OfferSlotRequest,
+    ReconcileSandboxRequest,
+    RenewSlotsRequest,
+    SlotKind,
+)
 from skerry.v1.audit_pb2 import AuditRecord
-from skerry_common.calling import call
+from skerry_common import ids
+from skerry_common.calling import Request, Response, call
 from skerry_common.validation import check_request_id
-from skerry_store import audit, lifecycle, operations, receipts, sandboxes, secrets, volumes
+from skerry_store import audit, lifecycle, operations, receipts, sandboxes, secrets, slots, volumes
 from skerry_store.database import Database
 from skerry_store.keys import Caller
 from skerry_store.lifecycle import State, Verb
 from skerry_store.operations import Arguments
 from skerry_store.sandboxes import Heads, Sandbox, Spec
+from skerry_store.templates import Template
 
 if TYPE_CHECKING:
+    import grpc
+
     from skerry.internal.v1.controller_pb2_grpc import ControllerServiceAsyncStub
 
 
@@ -41,8 +52,9 @@ class Intents:
     ) -> tuple[str, bool]:
         """Returns the sandbox's id, and whether this call is the one that recorded it."""
         await self._check_secrets(caller, None, spec.secrets)
+        slot_id = await self._ask_for_slot(spec, heads)
         while True:
-            if id := await self._insert(caller, spec, heads, request_id):
+            if id := await self._insert(caller, spec, heads, request_id, slot_id):
                 return id, True
             if earlier := await sandboxes.created_by(self._database, caller, request_id):
                 # What it was created with is not kept through an update or a reboot.
@@ -55,7 +67,8 @@ class Intents:
                     f"a sandbox is already named {spec.name!r}; delete it or choose another name",
                     "NAME_TAKEN",
                 )
-            # What was in the way has gone since.
+            # What was in the way has gone since, or it was the slot's id.
+            slot_id = ""
 
     async def finish_create(self, id: str) -> Sandbox:
         try:
@@ -140,11 +153,15 @@ class Intents:
 
     async def collect_garbage(self) -> None:
         """If the controller is not there to hear, it collects when it is back."""
-        with suppress(errors.SkerryError):
-            request = CollectGarbageRequest()
-            await call(
-                self._controller.CollectGarbage, request, peer="the controller", patience_seconds=0
-            )
+        await self._mention(self._controller.CollectGarbage, CollectGarbageRequest())
+
+    async def renew_slots(self, old_snapshot_ids: list[str], heir: Template) -> None:
+        """If the controller is not there to hear, the heir's first create starts its pool."""
+        if old_snapshot_ids:
+            shape = Shape(vcpus=heir.vcpus, memory_mib=heir.memory_mib)
+            kind = SlotKind(snapshot_id=heir.snapshot_id, shape=shape, disk_mib=heir.disk_mib)
+            request = RenewSlotsRequest(old_snapshot_ids=old_snapshot_ids, kind=kind)
+            await self._mention(self._controller.RenewSlots, request)
 
     async def apply_egress(self, id: str) -> None:
         try:
@@ -175,15 +192,33 @@ class Intents:
                 )
 
     async def _insert(
-        self, caller: Caller, spec: Spec, heads: Heads, request_id: str
+        self, caller: Caller, spec: Spec, heads: Heads, request_id: str, slot_id: str
     ) -> str | None:
         # The usual create is spared a transaction's two round trips.
         if not spec.volumes:
-            return await sandboxes.insert(self._database, caller, spec, heads, request_id)
+            return await sandboxes.insert(self._database, caller, spec, heads, request_id, slot_id)
         async with self._database.transaction() as transaction:
             if id := await sandboxes.insert(transaction, caller, spec, heads, request_id):
                 await volumes.claim(transaction, caller.project_id, id, spec.volumes)
             return id
+
+    async def _ask_for_slot(self, spec: Spec, heads: Heads) -> str:
+        """The id comes from a node, which must not be able to put just any text in a row."""
+        if kind := slots.kind_for(spec, heads):
+            offer = await self._mention(self._controller.OfferSlot, OfferSlotRequest(kind=kind))
+            if offer and ids.has_form(sandboxes.ID_PREFIX, offer.slot_id):
+                return offer.slot_id
+        return ""
+
+    async def _mention(
+        self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request
+    ) -> Response | None:
+        """For a call to the controller that the work can do without."""
+        with suppress(errors.SkerryError):
+            return await call(
+                method, request, peer="the controller", timeout_seconds=2, patience_seconds=0
+            )
+        return None
 
     async def _check_secrets(self, caller: Caller, id: str | None, names: list[str]) -> None:
         if names and (missing := await secrets.missing(self._database, caller, id, names)):

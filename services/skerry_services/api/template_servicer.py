@@ -47,13 +47,16 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
     async def TagTemplate(self, request: pb.TagTemplateRequest, context: Context) -> pb.Template:
         check_request_id(request.request_id)
         order.check_tag(request.tag)
+        replaced = []
         async with self._database.transaction() as transaction:
             template = await sources.find(transaction, request.template)
             subject = ("tag template", caller().project_id, request.template, request.tag)
             if await receipts.claim(transaction, *subject, request_id=request.request_id):
                 await check_tag_count(transaction, template.name, [request.tag])
-                await templates.mark_tagged(transaction, template.id, [request.tag])
-            return (await sources.find(transaction, template.id)).to_message()
+                replaced = await templates.mark_tagged(transaction, template.id, [request.tag])
+            template = await sources.find(transaction, template.id)
+        await self._parts.intents.renew_slots(replaced, template)
+        return template.to_message()
 
     async def DeleteTemplate(self, request: pb.DeleteTemplateRequest, context: Context) -> Empty:
         check_request_id(request.request_id)

@@ -48,6 +48,7 @@ async def main(service: serving.Service) -> None:
         watch_lead(),
         reconciler.repair(),
         reconciler.keep_time(),
+        reconciler.offers.keep_counts_recorded(),
         reconciler.collector.keep_collecting(),
     )
 

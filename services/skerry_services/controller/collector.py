@@ -8,13 +8,12 @@ wanted.
 import asyncio
 import logging
 from collections.abc import Collection
-from contextlib import suppress
 
 from skerry.errors import SkerryError
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry_common import ids
 from skerry_common.layout import SNAPSHOT_PREFIX
-from skerry_common.tasks import all_settled
+from skerry_common.tasks import all_settled, wait_for_event
 from skerry_services.controller.fleet import Fleet, Session
 from skerry_services.controller.objects import Objects, instance_of, stem_of
 from skerry_store import operations, snapshots
@@ -53,8 +52,7 @@ class Collector:
 
     async def keep_collecting(self) -> None:
         while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_wanted.wait(), _INTERVAL_SECONDS)
+            await wait_for_event(self._is_wanted, _INTERVAL_SECONDS)
             await asyncio.sleep(_REST_SECONDS)
             self._is_wanted.clear()
             try:

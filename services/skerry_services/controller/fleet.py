@@ -11,6 +11,7 @@ from skerry import errors
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry_common import telemetry
 from skerry_common.calling import RESTART_SECONDS
+from skerry_common.tasks import wait_for_event
 from skerry_services.controller.placement import Candidate
 
 T = TypeVar("T")
@@ -40,13 +41,16 @@ def is_passing(error: BaseException) -> bool:
 class Session:
     """One stream from one node."""
 
-    def __init__(self, hello: pb.Hello) -> None:
+    def __init__(self, hello: pb.Hello, on_release: Callable[[], object]) -> None:
         self.node = hello.node
         self.fingerprint = hello.fingerprint
         # Its sandboxes are being suspended, so that it can stop.
         self.is_leaving = False
         # None ends the stream. There is at most one command per sandbox in it.
         self.outbox: asyncio.Queue[pb.Command | None] = asyncio.Queue()
+        # Oldest first. Those that have been offered stay until the node says that they are gone.
+        self.slots = {slot.id: slot for slot in hello.slots}
+        self._on_release = on_release
         self._templates = {template.name: template.disk_mib for template in hello.templates}
         self._memory_mib: dict[str, int] = {}
         self._used_memory_mib = 0
@@ -69,12 +73,12 @@ class Session:
         )
 
     def reserve(self, sandbox_id: str, memory_mib: int) -> None:
-        self.release(sandbox_id)
+        self._used_memory_mib += memory_mib - self._memory_mib.get(sandbox_id, 0)
         self._memory_mib[sandbox_id] = memory_mib
-        self._used_memory_mib += memory_mib
 
     def release(self, sandbox_id: str) -> None:
         self._used_memory_mib -= self._memory_mib.pop(sandbox_id, 0)
+        self._on_release()
 
     async def send(self, command: pb.Command) -> pb.CommandResult:
         if self._is_closed:
@@ -113,10 +117,19 @@ class Fleet:
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
         self._arrival = asyncio.Event()
+        self._more_room = asyncio.Event()
 
     def add(self, session: Session) -> None:
         self._sessions[session.node.name] = session
         self._arrival.set()
+        self.note_more_room()
+
+    def note_more_room(self) -> None:
+        self._more_room.set()
+        self._more_room = asyncio.Event()
+
+    async def wait_for_more_room(self, at_most_seconds: float) -> None:
+        await wait_for_event(self._more_room, at_most_seconds)
 
     def drop(self, name: str) -> None:
         if session := self._sessions.pop(name, None):

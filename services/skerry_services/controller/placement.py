@@ -1,9 +1,10 @@
 """Chooses a node for a sandbox, or says exactly why none will do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from skerry.errors import (
+    NO_CAPACITY,
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
@@ -11,6 +12,7 @@ from skerry.errors import (
     UnavailableError,
     quoted,
 )
+from skerry.internal.v1.controller_pb2 import Slot, SlotKind
 from skerry_store.sandboxes import Spec
 from skerry_store.snapshots import Snapshot
 
@@ -56,6 +58,18 @@ def for_memory_of(snapshot: Snapshot, nodes: Sequence[Candidate]) -> Sequence[Ca
     return able
 
 
+def choose_slot(kind: SlotKind, stock: Iterable[tuple[Candidate, Sequence[Slot]]]) -> str:
+    """The id of a warm slot before a spare, and then the oldest on the node with the most room."""
+    fitting = [
+        (slot.is_warm, node.free_memory_mib, -position, slot.id)
+        for node, slots in stock
+        if node.free_memory_mib >= kind.shape.memory_mib
+        for position, slot in enumerate(slots)
+        if slot.kind == kind
+    ]
+    return max(fitting)[-1] if fitting else ""
+
+
 def choose(spec: Spec, nodes: Sequence[Candidate], preferred: str | None = None) -> Candidate:
     """Of the nodes that fit, the preferred one if it has room, or the one with the most."""
     if not nodes:
@@ -74,7 +88,7 @@ def choose(spec: Spec, nodes: Sequence[Candidate], preferred: str | None = None)
     if best.free_memory_mib < spec.memory_mib:
         raise ResourceExhaustedError(
             f"no node has {spec.memory_mib} MiB of memory free (the most is "
-            f"{max(best.free_memory_mib, 0)}); delete a sandbox or ask for less",
-            "NO_CAPACITY",
+            f"{max(best.free_memory_mib, 0)}); try again, delete a sandbox or ask for less",
+            NO_CAPACITY,
         )
     return best

@@ -24,6 +24,7 @@ from skerry_services.controller import resync
 from skerry_services.controller.collector import Collector
 from skerry_services.controller.fleet import Fleet, NodeLostError, Session, is_away, is_passing
 from skerry_services.controller.objects import Objects
+from skerry_services.controller.offers import Offers
 from skerry_services.controller.starter import Starter
 from skerry_services.controller.steps import Steps
 from skerry_store import nodes, operations, sandboxes
@@ -54,6 +55,7 @@ class Reconciler:
         self._fleet = Fleet()
         self._starter = Starter(database, self._fleet, objects)
         self.collector = Collector(database, objects, self._fleet)
+        self.offers = Offers(database, self._fleet, objects)
         self._turn = KeyedLock()
         self._node_turn = KeyedLock()
 
@@ -114,7 +116,7 @@ class Reconciler:
         async with self._node_turn(name):
             # An earlier stream from this node may not have been seen to die yet.
             self._fleet.drop(name)
-            session = Session(hello)
+            session = Session(hello, self._fleet.note_more_room)
             recorded = await sandboxes.on_node(self._database, name)
             differences = resync.compare(recorded, hello.sandboxes)
             for sandbox, failure in differences.died:

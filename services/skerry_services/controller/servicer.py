@@ -19,6 +19,15 @@ class ControllerServicer(controller_pb2_grpc.ControllerServiceServicer):
     def __init__(self, reconciler: Reconciler) -> None:
         self._reconciler = reconciler
 
+    async def OfferSlot(
+        self, request: pb.OfferSlotRequest, context: Context
+    ) -> pb.OfferSlotResponse:
+        return pb.OfferSlotResponse(slot_id=self._reconciler.offers.offer(request.kind))
+
+    async def RenewSlots(self, request: pb.RenewSlotsRequest, context: Context) -> Empty:
+        in_background(self._reconciler.offers.renew(request))
+        return Empty()
+
     async def ReconcileSandbox(
         self, request: pb.ReconcileSandboxRequest, context: Context
     ) -> Empty:
@@ -75,10 +84,15 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
         # If a report cannot be recorded the stream ends, and the next hello brings it again.
         try:
             async for message in messages:
-                if message.HasField("result"):
-                    session.deliver(message.result)
-                else:
-                    await self._reconciler.note(session, message.report)
+                match message.WhichOneof("message"):
+                    case "result":
+                        session.deliver(message.result)
+                    case "report":
+                        await self._reconciler.note(session, message.report)
+                    case "slot_ready":
+                        session.slots[message.slot_ready.id] = message.slot_ready
+                    case "slot_gone":
+                        session.slots.pop(message.slot_gone, None)
         finally:
             session.outbox.put_nowait(None)
 

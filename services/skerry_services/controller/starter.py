@@ -1,11 +1,13 @@
 """Gives sandboxes their VMs: chooses the node, and says what to start from."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from google.protobuf.empty_pb2 import Empty
 
-from skerry.errors import SkerryError
+from skerry import limits
+from skerry.errors import ResourceExhaustedError, SkerryError
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry.internal.v1.common_pb2 import Shape
 from skerry.internal.v1.gateway_pb2 import Egress
@@ -15,8 +17,9 @@ from skerry_services.controller import placement
 from skerry_services.controller.fleet import Fleet, Session
 from skerry_services.controller.mounts import Mounts
 from skerry_services.controller.objects import Objects
-from skerry_store import sandboxes, secrets, snapshots
+from skerry_store import sandboxes, secrets, slots, snapshots
 from skerry_store.database import Database
+from skerry_store.lifecycle import State
 from skerry_store.sandboxes import Heads, Sandbox, Spec
 
 
@@ -30,8 +33,18 @@ class Starter:
     async def choose(self, sandbox: Sandbox, spec: Spec, heads: Heads | None) -> Session:
         """With no heads, it starts from the disk that it has. One that is on a node stays there.
 
-        The caller must reserve its memory before it awaits anything else.
+        It waits a little for room. The caller must reserve the memory before it awaits anything.
         """
+        deadline = time.monotonic() + limits.QUEUE_SECONDS
+        while True:
+            try:
+                return await self._choose_now(sandbox, spec, heads)
+            except ResourceExhaustedError:
+                if (seconds_left := deadline - time.monotonic()) <= 0:
+                    raise
+            await self._fleet.wait_for_more_room(seconds_left)
+
+    async def _choose_now(self, sandbox: Sandbox, spec: Spec, heads: Heads | None) -> Session:
         source = heads and heads.disk_snapshot
         snapshot = await snapshots.get(self._database, source) if source else None
         if sandbox.is_resident and sandbox.node:
@@ -43,7 +56,9 @@ class Starter:
             nodes = list(placement.for_memory_of(snapshot, nodes))
         elif heads and not snapshot:
             nodes = list(placement.for_template(spec, nodes))
-        return sessions[placement.choose(spec, nodes, snapshot.node if snapshot else None).name]
+        with_slot = (name for name, session in sessions.items() if sandbox.id in session.slots)
+        preferred = next(with_slot, snapshot.node if snapshot else None)
+        return sessions[placement.choose(spec, nodes, preferred).name]
 
     async def fetch(self, session: Session, snapshot_id: str) -> None:
         async with self._fetching(snapshot_id) as fetch:
@@ -54,6 +69,7 @@ class Starter:
         assert sandbox.node is not None
         egress, env = await self._egress_and_env(sandbox, sandbox.node)
         session = await self._fleet.session(sandbox.node)
+        is_create = sandbox.state == State.CREATING and not sandbox.parent
         start = pb.StartSandbox(
             sandbox_id=sandbox.id,
             generation=sandbox.generation,
@@ -63,6 +79,7 @@ class Starter:
             env=env,
             egress=egress,
             reboot=None if heads else Empty(),
+            kind=slots.kind_for(spec, heads) if heads and is_create else None,
         )
         session.reserve(sandbox.id, spec.memory_mib)
         try:

@@ -3,7 +3,8 @@ import os
 
 from skerry import limits
 from skerry.internal.v1 import dataplane_pb2, template_pb2, volume_pb2
-from skerry.internal.v1.controller_pb2 import Hello
+from skerry.internal.v1.common_pb2 import Shape
+from skerry.internal.v1.controller_pb2 import Hello, SlotKind
 from skerry.internal.v1.template_pb2_grpc import TemplateServiceStub
 from skerry.v1.node_pb2 import Node
 from skerry_common import serving, tls
@@ -14,9 +15,15 @@ from skerry_services.vm.launcher import Launcher
 from skerry_services.vm.link import Link
 from skerry_services.vm.manifests import Manifests
 from skerry_services.vm.sandboxes import Sandboxes
+from skerry_services.vm.slots import Bounds, Slots
 
 # What is left for the services, PostgreSQL and the VMMs' own needs.
 _RESERVED_FRACTION = 0.15
+_DEFAULT_KIND = SlotKind(
+    template=limits.DEFAULT_TEMPLATE,
+    shape=Shape(vcpus=limits.DEFAULT_VCPUS, memory_mib=limits.DEFAULT_MEMORY_MIB),
+    disk_mib=limits.DEFAULT_DISK_MIB,
+)
 
 
 def default_memory_mib() -> int:
@@ -52,14 +59,21 @@ async def main(service: serving.Service) -> None:
         fingerprint=vmm.fingerprint,
     )
     channel = dial_controller(layout, identity)
-    sandboxes = Sandboxes(
-        Manifests(layout.state("vm") / "sandboxes"), workers, Launcher(workers, templates)
+    manifests, launcher = Manifests(layout.state("vm") / "sandboxes"), Launcher(workers, templates)
+    bounds = Bounds(
+        memory_mib=description.node.memory_mib,
+        warm_slots=settings.warm_slots,
+        spares_per_pool=settings.spare_vmms,
+        starts_at_once=max(len(os.sched_getaffinity(0)) // 2, 1),
     )
-    commands = Commands(sandboxes, workers)
+    slots = Slots(manifests, launcher, bounds, _DEFAULT_KIND)
+    sandboxes = Sandboxes(manifests, workers, launcher, slots)
+    commands = Commands(sandboxes, slots, workers)
 
     async def join() -> None:
         await sandboxes.synchronised.wait()
-        await Link(channel, description, sandboxes, commands, service.ready).stay_joined()
+        link = Link(channel, description, sandboxes, slots, commands, service.ready)
+        await asyncio.gather(link.stay_joined(), slots.keep_filled())
 
     await asyncio.gather(sandboxes.watch(), sandboxes.repair(), join())
 

@@ -9,10 +9,12 @@ from skerry_common.layout import SNAPSHOT_PREFIX
 from skerry_common.workers import Workers, call_dataplane, call_volume
 from skerry_services.vm import launcher
 from skerry_services.vm.sandboxes import Sandboxes
+from skerry_services.vm.slots import Slots
 
 
 class Commands:
-    def __init__(self, sandboxes: Sandboxes, workers: Workers) -> None:
+    def __init__(self, sandboxes: Sandboxes, slots: Slots, workers: Workers) -> None:
+        self._slots = slots
         self._sandboxes = sandboxes
         self._workers = workers
         self._dataplane, self._volume = workers.dataplane, workers.volume
@@ -39,6 +41,12 @@ class Commands:
                 await launcher.fetch(self._workers, command.fetch)
             case "prune":
                 return await self._prune(command.prune)
+            case "discard":
+                self._slots.discard(command.discard.slot_id)
+            case "renew":
+                await launcher.fetch(self._workers, command.renew.content)
+                change = command.renew.change
+                self._slots.close_pools(change.old_snapshot_ids, heir=change.kind)
             case _:
                 raise FailedPreconditionError("the node is older than the controller; upgrade it")
         return pb.CommandResult()
@@ -101,6 +109,7 @@ class Commands:
             return await call_volume(self._volume.StoreSnapshot, request, timeout_seconds=None)
 
     async def _prune(self, command: pb.PruneSnapshots) -> pb.CommandResult:
+        self._slots.close_pools(command.snapshot_ids)
         for id in command.snapshot_ids:
             request = volume_pb2.DeleteSnapshotRequest(snapshot_id=id)
             await call_volume(self._volume.DeleteSnapshot, request)

@@ -16,6 +16,7 @@ from skerry_common.interceptor import explaining_failures
 from skerry_common.tasks import in_background
 from skerry_services.vm.commands import Commands
 from skerry_services.vm.sandboxes import Sandboxes
+from skerry_services.vm.slots import Slots
 
 _log = logging.getLogger(__name__)
 
@@ -26,12 +27,14 @@ class Link:
         channel: grpc.aio.Channel,
         description: pb.Hello,
         sandboxes: Sandboxes,
+        slots: Slots,
         commands: Commands,
         on_welcome: Callable[[], Awaitable[None]],
     ) -> None:
         self._controller = NodeStreamServiceStub(channel)
         self._description = description
         self._sandboxes = sandboxes
+        self._slots = slots
         self._commands = commands
         self._on_welcome = on_welcome
         self._last_complaint = ""
@@ -39,12 +42,13 @@ class Link:
     @retry(retry=retry_if_exception_type(errors.UnavailableError), wait=wait_random(0.05, 0.3))
     async def stay_joined(self) -> None:
         """Losing the controller harms no sandbox: the next hello makes up for what it missed."""
-        # The queue holds one result per command in flight, and at most one report per sandbox.
+        # The queue holds one result per command in flight, and a report or two per machine.
         outbox: asyncio.Queue[pb.JoinRequest] = asyncio.Queue()
-        hello = pb.Hello(sandboxes=self._sandboxes.reports())
+        hello = pb.Hello(sandboxes=self._sandboxes.reports(), slots=self._slots.reports())
         hello.MergeFrom(self._description)
         outbox.put_nowait(pb.JoinRequest(hello=hello))
         self._sandboxes.on_report = lambda report: outbox.put_nowait(pb.JoinRequest(report=report))
+        self._slots.on_news = outbox.put_nowait
         stream = self._controller.Join(_drain(outbox))
         try:
             async for message in stream:

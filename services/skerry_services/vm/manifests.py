@@ -12,6 +12,8 @@ _FORMAT = 1
 
 
 class Phase(StrEnum):
+    # It has no sandbox yet.
+    SLOT = auto()
     STARTING = auto()
     # Starting from a disk that is its only copy, and so must outlast a failure.
     REBOOTING = auto()

@@ -24,6 +24,134 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class SlotKind(_message.Message):
+    """What the slots of one warm pool are copies of."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEMPLATE_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_ID_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    DISK_MIB_FIELD_NUMBER: _builtins.int
+    template: _builtins.str
+    """One that the node holds."""
+    snapshot_id: _builtins.str
+    """A built template's."""
+    disk_mib: _builtins.int
+    @_builtins.property
+    def shape(self) -> _common_pb2.Shape: ...
+    def __init__(
+        self,
+        *,
+        template: _builtins.str = ...,
+        snapshot_id: _builtins.str = ...,
+        shape: _common_pb2.Shape | None = ...,
+        disk_mib: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape", "snapshot_id", b"snapshot_id", "source", b"source", "template", b"template"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_mib", b"disk_mib", "shape", b"shape", "snapshot_id", b"snapshot_id", "source", b"source", "template", b"template"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["template", "snapshot_id"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___SlotKind: _TypeAlias = SlotKind  # noqa: Y015
+
+@_typing.final
+class Slot(_message.Message):
+    """A machine that was made ahead of its sandbox, under the id that the sandbox will have."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    IS_WARM_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    is_warm: _builtins.bool
+    """Its guest is restored and paused. Otherwise it is a spare, whose VMM has yet to load one."""
+    @_builtins.property
+    def kind(self) -> Global___SlotKind: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        kind: Global___SlotKind | None = ...,
+        is_warm: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "is_warm", b"is_warm", "kind", b"kind"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Slot: _TypeAlias = Slot  # noqa: Y015
+
+@_typing.final
+class OfferSlotRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def kind(self) -> Global___SlotKind: ...
+    def __init__(
+        self,
+        *,
+        kind: Global___SlotKind | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OfferSlotRequest: _TypeAlias = OfferSlotRequest  # noqa: Y015
+
+@_typing.final
+class OfferSlotResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_ID_FIELD_NUMBER: _builtins.int
+    slot_id: _builtins.str
+    """Empty if there is none."""
+    def __init__(
+        self,
+        *,
+        slot_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slot_id", b"slot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OfferSlotResponse: _TypeAlias = OfferSlotResponse  # noqa: Y015
+
+@_typing.final
+class RenewSlotsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OLD_SNAPSHOT_IDS_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def old_snapshot_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def kind(self) -> Global___SlotKind: ...
+    def __init__(
+        self,
+        *,
+        old_snapshot_ids: _abc.Iterable[_builtins.str] | None = ...,
+        kind: Global___SlotKind | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "old_snapshot_ids", b"old_snapshot_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenewSlotsRequest: _TypeAlias = RenewSlotsRequest  # noqa: Y015
+
+@_typing.final
 class ReconcileSandboxRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -79,6 +207,9 @@ class JoinRequest(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
+    SLOT_READY_FIELD_NUMBER: _builtins.int
+    SLOT_GONE_FIELD_NUMBER: _builtins.int
+    slot_gone: _builtins.str
     @_builtins.property
     def hello(self) -> Global___Hello: ...
     @_builtins.property
@@ -87,18 +218,22 @@ class JoinRequest(_message.Message):
     def report(self) -> Global___SandboxReport:
         """A sandbox changed without a command."""
 
+    @_builtins.property
+    def slot_ready(self) -> Global___Slot: ...
     def __init__(
         self,
         *,
         hello: Global___Hello | None = ...,
         result: Global___CommandResult | None = ...,
         report: Global___SandboxReport | None = ...,
+        slot_ready: Global___Slot | None = ...,
+        slot_gone: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "message", b"message", "report", b"report", "result", b"result"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "message", b"message", "report", b"report", "result", b"result", "slot_gone", b"slot_gone", "slot_ready", b"slot_ready"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "message", b"message", "report", b"report", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "message", b"message", "report", b"report", "result", b"result", "slot_gone", b"slot_gone", "slot_ready", b"slot_ready"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "result", "report"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "result", "report", "slot_ready", "slot_gone"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -143,6 +278,7 @@ class Hello(_message.Message):
     TEMPLATES_FIELD_NUMBER: _builtins.int
     SANDBOXES_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
     dataplane_address: _builtins.str
     """Where the API reaches this node's data plane."""
     fingerprint: _builtins.str
@@ -153,6 +289,8 @@ class Hello(_message.Message):
     def templates(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Template]: ...
     @_builtins.property
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___SandboxReport]: ...
+    @_builtins.property
+    def slots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slot]: ...
     def __init__(
         self,
         *,
@@ -161,10 +299,11 @@ class Hello(_message.Message):
         templates: _abc.Iterable[_common_pb2.Template] | None = ...,
         sandboxes: _abc.Iterable[Global___SandboxReport] | None = ...,
         fingerprint: _builtins.str = ...,
+        slots: _abc.Iterable[Global___Slot] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataplane_address", b"dataplane_address", "fingerprint", b"fingerprint", "node", b"node", "sandboxes", b"sandboxes", "templates", b"templates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataplane_address", b"dataplane_address", "fingerprint", b"fingerprint", "node", b"node", "sandboxes", b"sandboxes", "slots", b"slots", "templates", b"templates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -237,6 +376,8 @@ class Command(_message.Message):
     FETCH_FIELD_NUMBER: _builtins.int
     PRUNE_FIELD_NUMBER: _builtins.int
     DETACH_FIELD_NUMBER: _builtins.int
+    DISCARD_FIELD_NUMBER: _builtins.int
+    RENEW_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     @_builtins.property
     def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -262,6 +403,10 @@ class Command(_message.Message):
     def prune(self) -> Global___PruneSnapshots: ...
     @_builtins.property
     def detach(self) -> Global___DetachVolume: ...
+    @_builtins.property
+    def discard(self) -> Global___DiscardSlot: ...
+    @_builtins.property
+    def renew(self) -> Global___RenewPools: ...
     def __init__(
         self,
         *,
@@ -277,12 +422,14 @@ class Command(_message.Message):
         fetch: Global___FetchSnapshot | None = ...,
         prune: Global___PruneSnapshots | None = ...,
         detach: Global___DetachVolume | None = ...,
+        discard: Global___DiscardSlot | None = ...,
+        renew: Global___RenewPools | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "detach", b"detach", "fetch", b"fetch", "flush", b"flush", "pause", b"pause", "prune", b"prune", "remove", b"remove", "start", b"start", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "detach", b"detach", "discard", b"discard", "fetch", b"fetch", "flush", b"flush", "pause", b"pause", "prune", b"prune", "remove", b"remove", "renew", b"renew", "start", b"start", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "detach", b"detach", "fetch", b"fetch", "flush", b"flush", "pause", b"pause", "prune", b"prune", "remove", b"remove", "sequence", b"sequence", "start", b"start", "trace_context", b"trace_context", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "detach", b"detach", "discard", b"discard", "fetch", b"fetch", "flush", b"flush", "pause", b"pause", "prune", b"prune", "remove", b"remove", "renew", b"renew", "sequence", b"sequence", "start", b"start", "trace_context", b"trace_context", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "remove", "update", "pause", "unpause", "flush", "capture", "fetch", "prune", "detach"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "remove", "update", "pause", "unpause", "flush", "capture", "fetch", "prune", "detach", "discard", "renew"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
@@ -323,6 +470,7 @@ class StartSandbox(_message.Message):
     BOOT_FIELD_NUMBER: _builtins.int
     REBOOT_FIELD_NUMBER: _builtins.int
     VOLUMES_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
     sandbox_id: _builtins.str
     generation: _builtins.int
     """Counts the sandbox's placements. A copy with an earlier one is stale."""
@@ -344,6 +492,10 @@ class StartSandbox(_message.Message):
 
     @_builtins.property
     def volumes(self) -> _containers.RepeatedCompositeFieldContainer[Global___AttachVolume]: ...
+    @_builtins.property
+    def kind(self) -> Global___SlotKind:
+        """Set for a create that a slot can serve. It counts as demand for that warm pool."""
+
     def __init__(
         self,
         *,
@@ -358,16 +510,62 @@ class StartSandbox(_message.Message):
         boot: Global___FetchSnapshot | None = ...,
         reboot: _empty_pb2.Empty | None = ...,
         volumes: _abc.Iterable[Global___AttachVolume] | None = ...,
+        kind: Global___SlotKind | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "egress", b"egress", "reboot", b"reboot", "restore", b"restore", "shape", b"shape", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "egress", b"egress", "kind", b"kind", "reboot", b"reboot", "restore", b"restore", "shape", b"shape", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "disk_mib", b"disk_mib", "egress", b"egress", "env", b"env", "generation", b"generation", "reboot", b"reboot", "restore", b"restore", "sandbox_id", b"sandbox_id", "shape", b"shape", "source", b"source", "template", b"template", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot", b"boot", "disk_mib", b"disk_mib", "egress", b"egress", "env", b"env", "generation", b"generation", "kind", b"kind", "reboot", b"reboot", "restore", b"restore", "sandbox_id", b"sandbox_id", "shape", b"shape", "source", b"source", "template", b"template", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["restore", "boot", "reboot"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
 Global___StartSandbox: _TypeAlias = StartSandbox  # noqa: Y015
+
+@_typing.final
+class DiscardSlot(_message.Message):
+    """It does nothing to a slot that has been claimed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_ID_FIELD_NUMBER: _builtins.int
+    slot_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        slot_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slot_id", b"slot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DiscardSlot: _TypeAlias = DiscardSlot  # noqa: Y015
+
+@_typing.final
+class RenewPools(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANGE_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def change(self) -> Global___RenewSlotsRequest: ...
+    @_builtins.property
+    def content(self) -> Global___FetchSnapshot: ...
+    def __init__(
+        self,
+        *,
+        change: Global___RenewSlotsRequest | None = ...,
+        content: Global___FetchSnapshot | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "content", b"content"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "content", b"content"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenewPools: _TypeAlias = RenewPools  # noqa: Y015
 
 @_typing.final
 class AttachVolume(_message.Message):

@@ -36,6 +36,16 @@ class ControllerServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.OfferSlot = channel.unary_unary(
+                '/skerry.internal.v1.ControllerService/OfferSlot',
+                request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.OfferSlotRequest.SerializeToString,
+                response_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.OfferSlotResponse.FromString,
+                _registered_method=True)
+        self.RenewSlots = channel.unary_unary(
+                '/skerry.internal.v1.ControllerService/RenewSlots',
+                request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.RenewSlotsRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.ReconcileSandbox = channel.unary_unary(
                 '/skerry.internal.v1.ControllerService/ReconcileSandbox',
                 request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.ReconcileSandboxRequest.SerializeToString,
@@ -51,6 +61,20 @@ class ControllerServiceStub:
 class ControllerServiceServicer:
     """What the API asks of the controller.
     """
+
+    def OfferSlot(self, request, context):
+        """Sets a slot aside for a few seconds. A sandbox that is recorded with its id will get it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenewSlots(self, request, context):
+        """Says that a tag has moved, so the warm pools of the version that had it go to the new one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def ReconcileSandbox(self, request, context):
         """Makes the nodes match a sandbox's recorded intent, and returns when they do.
@@ -69,6 +93,16 @@ class ControllerServiceServicer:
 
 def add_ControllerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'OfferSlot': grpc.unary_unary_rpc_method_handler(
+                    servicer.OfferSlot,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.OfferSlotRequest.FromString,
+                    response_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.OfferSlotResponse.SerializeToString,
+            ),
+            'RenewSlots': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewSlots,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.RenewSlotsRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
             'ReconcileSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.ReconcileSandbox,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.ReconcileSandboxRequest.FromString,
@@ -90,6 +124,60 @@ def add_ControllerServiceServicer_to_server(servicer, server):
 class ControllerService:
     """What the API asks of the controller.
     """
+
+    @staticmethod
+    def OfferSlot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.ControllerService/OfferSlot',
+            skerry_dot_internal_dot_v1_dot_controller__pb2.OfferSlotRequest.SerializeToString,
+            skerry_dot_internal_dot_v1_dot_controller__pb2.OfferSlotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenewSlots(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.ControllerService/RenewSlots',
+            skerry_dot_internal_dot_v1_dot_controller__pb2.RenewSlotsRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def ReconcileSandbox(request,

@@ -34,6 +34,10 @@ class ControllerServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ControllerServiceAsyncStub: ...
+    OfferSlot: _grpc.UnaryUnaryMultiCallable[_controller_pb2.OfferSlotRequest, _controller_pb2.OfferSlotResponse]
+    """Sets a slot aside for a few seconds. A sandbox that is recorded with its id will get it."""
+    RenewSlots: _grpc.UnaryUnaryMultiCallable[_controller_pb2.RenewSlotsRequest, _empty_pb2.Empty]
+    """Says that a tag has moved, so the warm pools of the version that had it go to the new one."""
     ReconcileSandbox: _grpc.UnaryUnaryMultiCallable[_controller_pb2.ReconcileSandboxRequest, _empty_pb2.Empty]
     """Makes the nodes match a sandbox's recorded intent, and returns when they do."""
     CollectGarbage: _grpc.UnaryUnaryMultiCallable[_controller_pb2.CollectGarbageRequest, _empty_pb2.Empty]
@@ -44,6 +48,10 @@ class ControllerServiceAsyncStub(ControllerServiceStub):
     """What the API asks of the controller."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    OfferSlot: _aio.UnaryUnaryMultiCallable[_controller_pb2.OfferSlotRequest, _controller_pb2.OfferSlotResponse]  # type: ignore[assignment]
+    """Sets a slot aside for a few seconds. A sandbox that is recorded with its id will get it."""
+    RenewSlots: _aio.UnaryUnaryMultiCallable[_controller_pb2.RenewSlotsRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Says that a tag has moved, so the warm pools of the version that had it go to the new one."""
     ReconcileSandbox: _aio.UnaryUnaryMultiCallable[_controller_pb2.ReconcileSandboxRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Makes the nodes match a sandbox's recorded intent, and returns when they do."""
     CollectGarbage: _aio.UnaryUnaryMultiCallable[_controller_pb2.CollectGarbageRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -51,6 +59,22 @@ class ControllerServiceAsyncStub(ControllerServiceStub):
 
 class ControllerServiceServicer(metaclass=_abc_1.ABCMeta):
     """What the API asks of the controller."""
+
+    @_abc_1.abstractmethod
+    def OfferSlot(
+        self,
+        request: _controller_pb2.OfferSlotRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_controller_pb2.OfferSlotResponse, _abc.Awaitable[_controller_pb2.OfferSlotResponse]]:
+        """Sets a slot aside for a few seconds. A sandbox that is recorded with its id will get it."""
+
+    @_abc_1.abstractmethod
+    def RenewSlots(
+        self,
+        request: _controller_pb2.RenewSlotsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Says that a tag has moved, so the warm pools of the version that had it go to the new one."""
 
     @_abc_1.abstractmethod
     def ReconcileSandbox(

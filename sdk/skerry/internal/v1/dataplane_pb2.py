@@ -26,7 +26,7 @@ from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from skerry.internal.v1 import common_pb2 as skerry_dot_internal_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"skerry/internal/v1/dataplane.proto\x12\x12skerry.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fskerry/internal/v1/common.proto\"\x0f\n\rGetVmmRequest\"8\n\x03Vmm\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0e\n\x06limits\x18\x03 \x01(\t\"\x89\x02\n\x12\x42ootMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\r\n\x05guest\x18\x02 \x01(\t\x12(\n\x05shape\x18\x03 \x01(\x0b\x32\x19.skerry.internal.v1.Shape\x12\x11\n\tauthority\x18\x04 \x01(\t\x12<\n\x03\x65nv\x18\x05 \x03(\x0b\x32/.skerry.internal.v1.BootMachineRequest.EnvEntry\x12)\n\x06mounts\x18\x06 \x03(\x0b\x32\x19.skerry.internal.v1.Mount\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd8\x01\n\x15RestoreMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12?\n\x03\x65nv\x18\x03 \x03(\x0b\x32\x32.skerry.internal.v1.RestoreMachineRequest.EnvEntry\x12)\n\x06mounts\x18\x04 \x03(\x0b\x32\x19.skerry.internal.v1.Mount\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x96\x01\n\x14SetMachineEnvRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12>\n\x03\x65nv\x18\x02 \x03(\x0b\x32\x31.skerry.internal.v1.SetMachineEnvRequest.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\x12SaveMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\"-\n\x13SaveMachineResponse\x12\x16\n\x0e\x66reeze_seconds\x18\x01 \x01(\x01\"]\n\x13PauseMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x32\n\x07only_if\x18\x02 \x01(\x0b\x32!.skerry.internal.v1.IdleCondition\"+\n\x15UnpauseMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\")\n\x13\x46lushMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\"9\n\x14\x44\x65leteMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\"\x16\n\x14WatchMachinesRequest\"\xf5\x01\n\x15WatchMachinesResponse\x12\x44\n\x07running\x18\x01 \x01(\x0b\x32\x31.skerry.internal.v1.WatchMachinesResponse.RunningH\x00\x12@\n\x05\x65nded\x18\x02 \x01(\x0b\x32/.skerry.internal.v1.WatchMachinesResponse.EndedH\x00\x1a\x1e\n\x07Running\x12\x13\n\x0bmachine_ids\x18\x01 \x03(\t\x1a+\n\x05\x45nded\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\tB\x07\n\x05\x65vent2\xf0\x06\n\x10\x44\x61taplaneService\x12\x44\n\x06GetVmm\x12!.skerry.internal.v1.GetVmmRequest\x1a\x17.skerry.internal.v1.Vmm\x12M\n\x0b\x42ootMachine\x12&.skerry.internal.v1.BootMachineRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0eRestoreMachine\x12).skerry.internal.v1.RestoreMachineRequest\x1a\x16.google.protobuf.Empty\x12Q\n\rSetMachineEnv\x12(.skerry.internal.v1.SetMachineEnvRequest\x1a\x16.google.protobuf.Empty\x12U\n\x0cPauseMachine\x12\'.skerry.internal.v1.PauseMachineRequest\x1a\x1c.skerry.internal.v1.Activity\x12S\n\x0eUnpauseMachine\x12).skerry.internal.v1.UnpauseMachineRequest\x1a\x16.google.protobuf.Empty\x12X\n\x0c\x46lushMachine\x12\'.skerry.internal.v1.FlushMachineRequest\x1a\x1f.skerry.internal.v1.ChangeMarks\x12^\n\x0bSaveMachine\x12&.skerry.internal.v1.SaveMachineRequest\x1a\'.skerry.internal.v1.SaveMachineResponse\x12Q\n\rDeleteMachine\x12(.skerry.internal.v1.DeleteMachineRequest\x1a\x16.google.protobuf.Empty\x12\x66\n\rWatchMachines\x12(.skerry.internal.v1.WatchMachinesRequest\x1a).skerry.internal.v1.WatchMachinesResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"skerry/internal/v1/dataplane.proto\x12\x12skerry.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fskerry/internal/v1/common.proto\"\x0f\n\rGetVmmRequest\"8\n\x03Vmm\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0e\n\x06limits\x18\x03 \x01(\t\"\x89\x02\n\x12\x42ootMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\r\n\x05guest\x18\x02 \x01(\t\x12(\n\x05shape\x18\x03 \x01(\x0b\x32\x19.skerry.internal.v1.Shape\x12\x11\n\tauthority\x18\x04 \x01(\t\x12<\n\x03\x65nv\x18\x05 \x03(\x0b\x32/.skerry.internal.v1.BootMachineRequest.EnvEntry\x12)\n\x06mounts\x18\x06 \x03(\x0b\x32\x19.skerry.internal.v1.Mount\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"@\n\x15PrepareMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\"\xd8\x01\n\x15RestoreMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\x12?\n\x03\x65nv\x18\x03 \x03(\x0b\x32\x32.skerry.internal.v1.RestoreMachineRequest.EnvEntry\x12)\n\x06mounts\x18\x04 \x03(\x0b\x32\x19.skerry.internal.v1.Mount\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"=\n\x12WarmMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x13\n\x0bsnapshot_id\x18\x02 \x01(\t\"\x94\x01\n\x13\x43laimMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12=\n\x03\x65nv\x18\x02 \x03(\x0b\x32\x30.skerry.internal.v1.ClaimMachineRequest.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x96\x01\n\x14SetMachineEnvRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12>\n\x03\x65nv\x18\x02 \x03(\x0b\x32\x31.skerry.internal.v1.SetMachineEnvRequest.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"(\n\x12SaveMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\"-\n\x13SaveMachineResponse\x12\x16\n\x0e\x66reeze_seconds\x18\x01 \x01(\x01\"]\n\x13PauseMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x32\n\x07only_if\x18\x02 \x01(\x0b\x32!.skerry.internal.v1.IdleCondition\"+\n\x15UnpauseMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\")\n\x13\x46lushMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\"9\n\x14\x44\x65leteMachineRequest\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\"\x16\n\x14WatchMachinesRequest\"\xf5\x01\n\x15WatchMachinesResponse\x12\x44\n\x07running\x18\x01 \x01(\x0b\x32\x31.skerry.internal.v1.WatchMachinesResponse.RunningH\x00\x12@\n\x05\x65nded\x18\x02 \x01(\x0b\x32/.skerry.internal.v1.WatchMachinesResponse.EndedH\x00\x1a\x1e\n\x07Running\x12\x13\n\x0bmachine_ids\x18\x01 \x03(\t\x1a+\n\x05\x45nded\x12\x12\n\nmachine_id\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\tB\x07\n\x05\x65vent2\xe5\x08\n\x10\x44\x61taplaneService\x12\x44\n\x06GetVmm\x12!.skerry.internal.v1.GetVmmRequest\x1a\x17.skerry.internal.v1.Vmm\x12M\n\x0b\x42ootMachine\x12&.skerry.internal.v1.BootMachineRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0ePrepareMachine\x12).skerry.internal.v1.PrepareMachineRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0eRestoreMachine\x12).skerry.internal.v1.RestoreMachineRequest\x1a\x16.google.protobuf.Empty\x12M\n\x0bWarmMachine\x12&.skerry.internal.v1.WarmMachineRequest\x1a\x16.google.protobuf.Empty\x12O\n\x0c\x43laimMachine\x12\'.skerry.internal.v1.ClaimMachineRequest\x1a\x16.google.protobuf.Empty\x12Q\n\rSetMachineEnv\x12(.skerry.internal.v1.SetMachineEnvRequest\x1a\x16.google.protobuf.Empty\x12U\n\x0cPauseMachine\x12\'.skerry.internal.v1.PauseMachineRequest\x1a\x1c.skerry.internal.v1.Activity\x12S\n\x0eUnpauseMachine\x12).skerry.internal.v1.UnpauseMachineRequest\x1a\x16.google.protobuf.Empty\x12X\n\x0c\x46lushMachine\x12\'.skerry.internal.v1.FlushMachineRequest\x1a\x1f.skerry.internal.v1.ChangeMarks\x12^\n\x0bSaveMachine\x12&.skerry.internal.v1.SaveMachineRequest\x1a\'.skerry.internal.v1.SaveMachineResponse\x12Q\n\rDeleteMachine\x12(.skerry.internal.v1.DeleteMachineRequest\x1a\x16.google.protobuf.Empty\x12\x66\n\rWatchMachines\x12(.skerry.internal.v1.WatchMachinesRequest\x1a).skerry.internal.v1.WatchMachinesResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,6 +37,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BOOTMACHINEREQUEST_ENVENTRY']._serialized_options = b'8\001'
   _globals['_RESTOREMACHINEREQUEST_ENVENTRY']._loaded_options = None
   _globals['_RESTOREMACHINEREQUEST_ENVENTRY']._serialized_options = b'8\001'
+  _globals['_CLAIMMACHINEREQUEST_ENVENTRY']._loaded_options = None
+  _globals['_CLAIMMACHINEREQUEST_ENVENTRY']._serialized_options = b'8\001'
   _globals['_SETMACHINEENVREQUEST_ENVENTRY']._loaded_options = None
   _globals['_SETMACHINEENVREQUEST_ENVENTRY']._serialized_options = b'8\001'
   _globals['_GETVMMREQUEST']._serialized_start=120
@@ -47,34 +49,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BOOTMACHINEREQUEST']._serialized_end=461
   _globals['_BOOTMACHINEREQUEST_ENVENTRY']._serialized_start=419
   _globals['_BOOTMACHINEREQUEST_ENVENTRY']._serialized_end=461
-  _globals['_RESTOREMACHINEREQUEST']._serialized_start=464
-  _globals['_RESTOREMACHINEREQUEST']._serialized_end=680
+  _globals['_PREPAREMACHINEREQUEST']._serialized_start=463
+  _globals['_PREPAREMACHINEREQUEST']._serialized_end=527
+  _globals['_RESTOREMACHINEREQUEST']._serialized_start=530
+  _globals['_RESTOREMACHINEREQUEST']._serialized_end=746
   _globals['_RESTOREMACHINEREQUEST_ENVENTRY']._serialized_start=419
   _globals['_RESTOREMACHINEREQUEST_ENVENTRY']._serialized_end=461
-  _globals['_SETMACHINEENVREQUEST']._serialized_start=683
-  _globals['_SETMACHINEENVREQUEST']._serialized_end=833
+  _globals['_WARMMACHINEREQUEST']._serialized_start=748
+  _globals['_WARMMACHINEREQUEST']._serialized_end=809
+  _globals['_CLAIMMACHINEREQUEST']._serialized_start=812
+  _globals['_CLAIMMACHINEREQUEST']._serialized_end=960
+  _globals['_CLAIMMACHINEREQUEST_ENVENTRY']._serialized_start=419
+  _globals['_CLAIMMACHINEREQUEST_ENVENTRY']._serialized_end=461
+  _globals['_SETMACHINEENVREQUEST']._serialized_start=963
+  _globals['_SETMACHINEENVREQUEST']._serialized_end=1113
   _globals['_SETMACHINEENVREQUEST_ENVENTRY']._serialized_start=419
   _globals['_SETMACHINEENVREQUEST_ENVENTRY']._serialized_end=461
-  _globals['_SAVEMACHINEREQUEST']._serialized_start=835
-  _globals['_SAVEMACHINEREQUEST']._serialized_end=875
-  _globals['_SAVEMACHINERESPONSE']._serialized_start=877
-  _globals['_SAVEMACHINERESPONSE']._serialized_end=922
-  _globals['_PAUSEMACHINEREQUEST']._serialized_start=924
-  _globals['_PAUSEMACHINEREQUEST']._serialized_end=1017
-  _globals['_UNPAUSEMACHINEREQUEST']._serialized_start=1019
-  _globals['_UNPAUSEMACHINEREQUEST']._serialized_end=1062
-  _globals['_FLUSHMACHINEREQUEST']._serialized_start=1064
-  _globals['_FLUSHMACHINEREQUEST']._serialized_end=1105
-  _globals['_DELETEMACHINEREQUEST']._serialized_start=1107
-  _globals['_DELETEMACHINEREQUEST']._serialized_end=1164
-  _globals['_WATCHMACHINESREQUEST']._serialized_start=1166
-  _globals['_WATCHMACHINESREQUEST']._serialized_end=1188
-  _globals['_WATCHMACHINESRESPONSE']._serialized_start=1191
-  _globals['_WATCHMACHINESRESPONSE']._serialized_end=1436
-  _globals['_WATCHMACHINESRESPONSE_RUNNING']._serialized_start=1352
-  _globals['_WATCHMACHINESRESPONSE_RUNNING']._serialized_end=1382
-  _globals['_WATCHMACHINESRESPONSE_ENDED']._serialized_start=1384
-  _globals['_WATCHMACHINESRESPONSE_ENDED']._serialized_end=1427
-  _globals['_DATAPLANESERVICE']._serialized_start=1439
-  _globals['_DATAPLANESERVICE']._serialized_end=2319
+  _globals['_SAVEMACHINEREQUEST']._serialized_start=1115
+  _globals['_SAVEMACHINEREQUEST']._serialized_end=1155
+  _globals['_SAVEMACHINERESPONSE']._serialized_start=1157
+  _globals['_SAVEMACHINERESPONSE']._serialized_end=1202
+  _globals['_PAUSEMACHINEREQUEST']._serialized_start=1204
+  _globals['_PAUSEMACHINEREQUEST']._serialized_end=1297
+  _globals['_UNPAUSEMACHINEREQUEST']._serialized_start=1299
+  _globals['_UNPAUSEMACHINEREQUEST']._serialized_end=1342
+  _globals['_FLUSHMACHINEREQUEST']._serialized_start=1344
+  _globals['_FLUSHMACHINEREQUEST']._serialized_end=1385
+  _globals['_DELETEMACHINEREQUEST']._serialized_start=1387
+  _globals['_DELETEMACHINEREQUEST']._serialized_end=1444
+  _globals['_WATCHMACHINESREQUEST']._serialized_start=1446
+  _globals['_WATCHMACHINESREQUEST']._serialized_end=1468
+  _globals['_WATCHMACHINESRESPONSE']._serialized_start=1471
+  _globals['_WATCHMACHINESRESPONSE']._serialized_end=1716
+  _globals['_WATCHMACHINESRESPONSE_RUNNING']._serialized_start=1632
+  _globals['_WATCHMACHINESRESPONSE_RUNNING']._serialized_end=1662
+  _globals['_WATCHMACHINESRESPONSE_ENDED']._serialized_start=1664
+  _globals['_WATCHMACHINESRESPONSE_ENDED']._serialized_end=1707
+  _globals['_DATAPLANESERVICE']._serialized_start=1719
+  _globals['_DATAPLANESERVICE']._serialized_end=2844
 # @@protoc_insertion_point(module_scope)

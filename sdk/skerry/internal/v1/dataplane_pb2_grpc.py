@@ -49,9 +49,24 @@ class DataplaneServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.BootMachineRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.PrepareMachine = channel.unary_unary(
+                '/skerry.internal.v1.DataplaneService/PrepareMachine',
+                request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.PrepareMachineRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.RestoreMachine = channel.unary_unary(
                 '/skerry.internal.v1.DataplaneService/RestoreMachine',
                 request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.RestoreMachineRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.WarmMachine = channel.unary_unary(
+                '/skerry.internal.v1.DataplaneService/WarmMachine',
+                request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.WarmMachineRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.ClaimMachine = channel.unary_unary(
+                '/skerry.internal.v1.DataplaneService/ClaimMachine',
+                request_serializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.ClaimMachineRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
         self.SetMachineEnv = channel.unary_unary(
@@ -111,8 +126,29 @@ class DataplaneServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PrepareMachine(self, request, context):
+        """Starts the VMM that a later RestoreMachine will use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RestoreMachine(self, request, context):
         """Restores a machine from a snapshot, and returns when it is awake.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WarmMachine(self, request, context):
+        """Restores a machine with CPU that others can spare, has it run a command, and pauses it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClaimMachine(self, request, context):
+        """Lets a warm machine run, and returns when it is awake.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -181,9 +217,24 @@ def add_DataplaneServiceServicer_to_server(servicer, server):
                     request_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.BootMachineRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
+            'PrepareMachine': grpc.unary_unary_rpc_method_handler(
+                    servicer.PrepareMachine,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.PrepareMachineRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
             'RestoreMachine': grpc.unary_unary_rpc_method_handler(
                     servicer.RestoreMachine,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.RestoreMachineRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'WarmMachine': grpc.unary_unary_rpc_method_handler(
+                    servicer.WarmMachine,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.WarmMachineRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'ClaimMachine': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClaimMachine,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_dataplane__pb2.ClaimMachineRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
             'SetMachineEnv': grpc.unary_unary_rpc_method_handler(
@@ -290,6 +341,33 @@ class DataplaneService:
             _registered_method=True)
 
     @staticmethod
+    def PrepareMachine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.DataplaneService/PrepareMachine',
+            skerry_dot_internal_dot_v1_dot_dataplane__pb2.PrepareMachineRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def RestoreMachine(request,
             target,
             options=(),
@@ -305,6 +383,60 @@ class DataplaneService:
             target,
             '/skerry.internal.v1.DataplaneService/RestoreMachine',
             skerry_dot_internal_dot_v1_dot_dataplane__pb2.RestoreMachineRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WarmMachine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.DataplaneService/WarmMachine',
+            skerry_dot_internal_dot_v1_dot_dataplane__pb2.WarmMachineRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClaimMachine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.DataplaneService/ClaimMachine',
+            skerry_dot_internal_dot_v1_dot_dataplane__pb2.ClaimMachineRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,

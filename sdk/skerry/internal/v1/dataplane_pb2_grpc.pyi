@@ -42,8 +42,14 @@ class DataplaneServiceStub:
     """Describes the VMM in use."""
     BootMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.BootMachineRequest, _empty_pb2.Empty]
     """Boots a machine from its disk, and returns when it has run a command."""
+    PrepareMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.PrepareMachineRequest, _empty_pb2.Empty]
+    """Starts the VMM that a later RestoreMachine will use."""
     RestoreMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.RestoreMachineRequest, _empty_pb2.Empty]
     """Restores a machine from a snapshot, and returns when it is awake."""
+    WarmMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.WarmMachineRequest, _empty_pb2.Empty]
+    """Restores a machine with CPU that others can spare, has it run a command, and pauses it."""
+    ClaimMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.ClaimMachineRequest, _empty_pb2.Empty]
+    """Lets a warm machine run, and returns when it is awake."""
     SetMachineEnv: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.SetMachineEnvRequest, _empty_pb2.Empty]
     """Replaces the variables that a machine's later commands get."""
     PauseMachine: _grpc.UnaryUnaryMultiCallable[_dataplane_pb2.PauseMachineRequest, _common_pb2.Activity]
@@ -73,8 +79,14 @@ class DataplaneServiceAsyncStub(DataplaneServiceStub):
     """Describes the VMM in use."""
     BootMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.BootMachineRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Boots a machine from its disk, and returns when it has run a command."""
+    PrepareMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.PrepareMachineRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Starts the VMM that a later RestoreMachine will use."""
     RestoreMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.RestoreMachineRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Restores a machine from a snapshot, and returns when it is awake."""
+    WarmMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.WarmMachineRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Restores a machine with CPU that others can spare, has it run a command, and pauses it."""
+    ClaimMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.ClaimMachineRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Lets a warm machine run, and returns when it is awake."""
     SetMachineEnv: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.SetMachineEnvRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Replaces the variables that a machine's later commands get."""
     PauseMachine: _aio.UnaryUnaryMultiCallable[_dataplane_pb2.PauseMachineRequest, _common_pb2.Activity]  # type: ignore[assignment]
@@ -115,12 +127,36 @@ class DataplaneServiceServicer(metaclass=_abc_1.ABCMeta):
         """Boots a machine from its disk, and returns when it has run a command."""
 
     @_abc_1.abstractmethod
+    def PrepareMachine(
+        self,
+        request: _dataplane_pb2.PrepareMachineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Starts the VMM that a later RestoreMachine will use."""
+
+    @_abc_1.abstractmethod
     def RestoreMachine(
         self,
         request: _dataplane_pb2.RestoreMachineRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
         """Restores a machine from a snapshot, and returns when it is awake."""
+
+    @_abc_1.abstractmethod
+    def WarmMachine(
+        self,
+        request: _dataplane_pb2.WarmMachineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Restores a machine with CPU that others can spare, has it run a command, and pauses it."""
+
+    @_abc_1.abstractmethod
+    def ClaimMachine(
+        self,
+        request: _dataplane_pb2.ClaimMachineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Lets a warm machine run, and returns when it is awake."""
 
     @_abc_1.abstractmethod
     def SetMachineEnv(

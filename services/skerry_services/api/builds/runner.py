@@ -17,7 +17,7 @@ from skerry_common.interceptor import explaining_failures
 from skerry_common.tasks import in_background
 from skerry_common.validation import check_size
 from skerry_services.api.auth import caller, callers_key
-from skerry_services.api.builds import limits
+from skerry_services.api.builds import limits, sources
 from skerry_services.api.builds.order import Order
 from skerry_services.api.builds.stage import Stage
 from skerry_services.api.builds.upkeep import INTERRUPTED
@@ -114,9 +114,11 @@ class Runner:
                 await workshop.close()
                 async with database.transaction() as transaction:
                     version = await templates.insert(transaction, draft, id)
-                    await templates.mark_tagged(transaction, version, order.request.tags)
+                    replaced = await templates.mark_tagged(transaction, version, order.request.tags)
+                    heir = await sources.find(transaction, version)
                     if not await builds.mark_succeeded(transaction, id, version):
                         raise AbortedError("the build was cancelled")
+                await self._parts.intents.renew_slots(replaced, heir)
         except SkerryError as error:
             with suppress(SkerryError):
                 await workshop.close()

@@ -85,6 +85,8 @@ def _refusal(request: web.Request, error: SkerryError) -> web.Response:
     elif reply.status == 405:
         found = routes.matching(request.rel_url.raw_path)
         reply.headers["Allow"] = ", ".join(route.verb for route, _ in found)
+    if error.retry_after_seconds:
+        reply.headers["Retry-After"] = str(error.retry_after_seconds)
     return reply
 
 

@@ -1,0 +1,72 @@
+"""Takes back the memory that an idle guest has freed, by filling its balloon for a moment."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from skerry.errors import SkerryError
+from skerry_dataplane import agent
+from skerry_dataplane.machine import Machine
+from skerry_dataplane.machines import Machines
+from skerry_dataplane.vmm.driver import Ballooning
+
+IDLE_SECONDS = 30
+# Less growth than this is not worth waking a guest for.
+GROWTH_MIB = 64
+# What the guest is left, so that it need not drop its caches.
+_MARGIN_MIB = 48
+_FILL_SECONDS = 20
+_POLL_SECONDS = 0.1
+
+
+async def keep_reclaiming(machines: Machines) -> None:
+    """One machine at a time, and each only once for each time that it has grown."""
+    lowest_mib: dict[str, int] = {}
+    while isinstance(machines.driver, Ballooning):
+        await asyncio.sleep(IDLE_SECONDS / 2)
+        lowest_mib = {id: lowest_mib.get(id, 0) for id in machines.running()}
+        for id in lowest_mib:
+            with suppress(SkerryError, OSError):
+                machine = machines.get(id)
+                size_mib = _private_mib(machine)
+                lowest_mib[id] = min(lowest_mib[id], size_mib)
+                has_grown = size_mib >= lowest_mib[id] + GROWTH_MIB
+                if has_grown and machine.activity.idle_seconds >= IDLE_SECONDS:
+                    lowest_mib[id] = size_mib
+                    # A snapshot taken meanwhile would keep the balloon full in every copy.
+                    async with machines.alone_with(id):
+                        await reclaim(machine)
+
+
+async def reclaim(machine: Machine) -> None:
+    """The guest fills it with the pages that it freed last, which are those that the node holds.
+
+    It also clears each one, so a larger balloon would only add to the next snapshot's work.
+    """
+    driver, idle_seconds = machine.driver, machine.activity.idle_seconds
+    if machine.activity.is_paused or not isinstance(driver, Ballooning):
+        return
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FILL_SECONDS):
+                free_mib = await agent.free_mib(machine)
+                size_mib = max(min(free_mib - _MARGIN_MIB, _private_mib(machine)), 0)
+                await driver.set_balloon(machine.jail, size_mib)
+                # A guest's count of free pages is only about right.
+                while await agent.free_mib(machine) > free_mib - size_mib * 0.9:
+                    if machine.activity.idle_seconds < idle_seconds:
+                        break
+                    await asyncio.sleep(_POLL_SECONDS)
+    finally:
+        async with machine.operation("empty its balloon"):
+            await driver.set_balloon(machine.jail, 0)
+
+
+def _private_mib(machine: Machine) -> int:
+    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in machine.cgroup.pids())
+    return (
+        sum(
+            int(each.partition("RssAnon:")[2].split()[0]) for each in statuses if "RssAnon:" in each
+        )
+        >> 10
+    )

@@ -1,0 +1,77 @@
+"""The size of warm pools, and which slot a create is offered."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from skerry.internal.v1.common_pb2 import Shape
+from skerry.internal.v1.controller_pb2 import Slot, SlotKind
+from skerry_services.controller.placement import choose_slot
+from skerry_services.vm.demand import BURST_SECONDS, MEMORY_SECONDS, Demand, Wish, share_out
+from skerry_store.sandboxes import Heads
+from skerry_store.slots import kind_for
+from tests.unit.test_controller import NODE, SPEC
+
+KIND = SlotKind(template="base", shape=Shape(vcpus=2, memory_mib=512), disk_mib=2048)
+
+
+@given(st.lists(st.integers(0, 1500), max_size=60).map(sorted), st.integers(0, 700))
+def test_demand_is_the_largest_recent_burst(times, later):
+    demand, now = Demand(), max(times, default=0) + later
+    for time in times:
+        demand.note(time)
+    bursts = [
+        sum(end - BURST_SECONDS <= time <= end for time in times)
+        for end in times
+        if end >= now - MEMORY_SECONDS
+    ]
+    assert demand.largest_burst(now) == max(bursts, default=0)
+
+
+@given(
+    st.lists(st.builds(Wish, st.integers(0, 9), st.sampled_from([256, 512, 4096])), max_size=6),
+    st.integers(-512, 9000),
+    st.integers(0, 12),
+)
+def test_pools_get_all_that_fits_and_no_more(wishes, free_mib, most):
+    granted = share_out(dict(enumerate(wishes)), free_mib, most)
+    left_mib = free_mib - sum(wishes[pool].memory_mib * count for pool, count in granted.items())
+    assert left_mib >= min(free_mib, 0)
+    assert granted.total() <= most
+    for pool, wish in enumerate(wishes):
+        is_full = granted.total() == most or wish.memory_mib > left_mib
+        assert granted[pool] == wish.slots or (granted[pool] < wish.slots and is_full)
+
+
+def test_a_busy_pool_leaves_a_quiet_one_its_slot():
+    wishes = {"busy": Wish(50, 512), "quiet": Wish(1, 512)}
+    assert share_out(wishes, 2048, 32) == {"busy": 3, "quiet": 1}
+
+
+def test_a_warm_slot_is_preferred_to_a_roomier_node_and_only_where_there_is_room():
+    roomy, full = replace(NODE, free_memory_mib=9999), replace(NODE, free_memory_mib=511)
+    other = SlotKind(template="base", shape=KIND.shape, disk_mib=4096)
+    stock = [
+        (NODE, [Slot(id=id, kind=KIND, is_warm=True) for id in ("oldest", "newest")]),
+        (roomy, [Slot(id="spare", kind=KIND), Slot(id="other", kind=other, is_warm=True)]),
+        (full, [Slot(id="crowded", kind=KIND, is_warm=True)]),
+    ]
+    assert [choose_slot(KIND, stock[first:]) for first in range(3)] == ["oldest", "spare", ""]
+
+
+@pytest.mark.parametrize(
+    ("changes", "heads", "source"),
+    [
+        ({}, Heads(), "template"),
+        ({"template_version": "v"}, Heads("snp", "snp"), "snapshot_id"),
+        ({"template_version": "v"}, Heads(None, "snp"), None),
+        ({"template_version": "v", "checkpoint": "c"}, Heads("snp", "snp"), None),
+        ({}, Heads("snp", "snp"), None),
+        ({"volumes": ["any"]}, Heads(), None),
+    ],
+)
+def test_only_a_templates_own_memory_is_pooled(changes, heads, source):
+    kind = kind_for(replace(SPEC, **changes), heads)
+    assert (kind and kind.WhichOneof("source")) == source
