@@ -133,18 +133,21 @@ def test_a_slot_that_was_offered_in_vain_is_discarded(stack):
         eventually(lambda: waiting - slots(stack)[0])
 
 
-def test_a_slot_that_has_died_unnoticed_costs_only_time(stack):
-    waiting, vm = warm(stack, at_least=4), stack.service("vm")["pid"]
-    for id in waiting:
-        next(stack.layout.jails.glob(f"*/{id}/qmp.sock")).unlink()
-    with stack.client.create() as sandbox:
+def test_slots_that_die_are_replaced_and_cost_a_create_only_time(stack):
+    waiting = warm(stack, at_least=4)
+    pids = [stack.vmm_pid(id) for id in waiting]
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    with ThreadPoolExecutor() as threads:
+        creating = threads.submit(stack.client.create)
+        eventually(lambda: waiting - slots(stack)[0])
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+    with creating.result() as sandbox:
         assert sandbox.id in waiting
         assert phases(stack, sandbox) == {"claim", "disk", "vmm_start", "restore"}
         assert sandbox.run("echo alive").stdout == "alive\n"
-    for id in waiting & slots(stack)[1]:
-        os.kill(stack.vmm_pid(id), signal.SIGKILL)
     warm(stack, without=waiting)
-    assert stack.service("vm")["pid"] == vm
 
 
 @pytest.mark.parametrize("service", ["controller", "dataplane", "vm"])

@@ -26,8 +26,8 @@ MAX_POOLS = 16
 STANDING_SLOTS = 2
 # A create's first command comes right after it, and should have the processors too.
 _AFTER_START_SECONDS = 0.3
-_REVIEW_SECONDS = 10
-_AFTER_FAILURE_SECONDS = 10
+_REVIEW_SECONDS = 5
+_AFTER_FAILURE_SECONDS = 5
 
 _log = logging.getLogger(__name__)
 
