@@ -54,10 +54,9 @@ class Cgroup:
         """In the block, it has a twentieth of another machine's claim to the processors."""
         name, weight = _WEIGHTS[self._is_v2]
         self._write(name, str(weight // 20))
-        try:
-            yield
-        finally:
-            self._write(name, str(weight))
+        yield
+        # A machine that has failed in the block has no cgroup any more.
+        self._write(name, str(weight))
 
     def pids(self) -> list[int]:
         """Leaves out the kernel thread that KVM puts beside a VMM before Linux 6.13."""

@@ -41,6 +41,8 @@ class Machine:
         self.thawed = asyncio.Event()
         self.thawed.set()
         self.freezes = 0
+        # It is warm, and no claim of it has succeeded.
+        self.is_slot = False
         self._pidfd: int | None = None
         self._child: subprocess.Popen[bytes] | None = None
         self._killed_because = ""

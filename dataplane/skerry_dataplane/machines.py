@@ -108,8 +108,9 @@ class Machines:
             await self._wake(machine, snapshot_id, env, mounts)
 
     async def warm(self, id: str, snapshot_id: str) -> None:
-        async with self.restoring(id, snapshot_id) as machine:
-            with machine.cgroup.yielding():
+        await self.prepare(id, snapshot_id)
+        with self._cgroup(id).yielding():
+            async with self.restoring(id, snapshot_id) as machine:
                 await self._wake(machine, snapshot_id, {}, ())
                 await warming.warm_and_pause(machine)
 

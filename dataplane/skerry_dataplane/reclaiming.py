@@ -30,12 +30,13 @@ async def keep_reclaiming(machines: Machines) -> None:
                 machine = machines.get(id)
                 size_mib = _private_mib(machine)
                 lowest_mib[id] = min(lowest_mib[id], size_mib)
-                has_grown = size_mib >= lowest_mib[id] + GROWTH_MIB
-                if has_grown and machine.activity.idle_seconds >= IDLE_SECONDS:
-                    lowest_mib[id] = size_mib
+                if size_mib >= lowest_mib[id] + GROWTH_MIB:
                     # A snapshot taken meanwhile would keep the balloon full in every copy.
                     async with machines.alone_with(id):
-                        await reclaim(machine)
+                        activity = machine.activity
+                        if activity.idle_seconds >= IDLE_SECONDS and not activity.is_paused:
+                            lowest_mib[id] = size_mib
+                            await reclaim(machine)
 
 
 async def reclaim(machine: Machine) -> None:
@@ -44,7 +45,7 @@ async def reclaim(machine: Machine) -> None:
     It also clears each one, so a larger balloon would only add to the next snapshot's work.
     """
     driver, idle_seconds = machine.driver, machine.activity.idle_seconds
-    if machine.activity.is_paused or not isinstance(driver, Ballooning):
+    if not isinstance(driver, Ballooning):
         return
     try:
         with suppress(TimeoutError):

@@ -89,7 +89,12 @@ class DataplaneServicer(dataplane_pb2_grpc.DataplaneServiceServicer):
         endings: asyncio.Queue[pb.WatchMachinesResponse.Ended] = asyncio.Queue()
 
         def on_end(machine_id: str, reason: str) -> None:
-            endings.put_nowait(pb.WatchMachinesResponse.Ended(machine_id=machine_id, reason=reason))
+            was_slot = self._machines.get(machine_id).is_slot
+            endings.put_nowait(
+                pb.WatchMachinesResponse.Ended(
+                    machine_id=machine_id, reason=reason, was_slot=was_slot
+                )
+            )
 
         self._machines.end_listeners.add(on_end)
         try:

@@ -6,10 +6,14 @@ from skerry_common import telemetry
 from skerry_dataplane import agent
 from skerry_dataplane.machine import Machine
 
+# The shell is the template's own, and other pools may be waiting.
+_WARM_UP_SECONDS = 20
+
 
 async def warm_and_pause(machine: Machine) -> None:
     """A guest's first command faults in its pages, and under emulation translates its code."""
-    async with machine.operation("warm up"):
+    machine.is_slot = True
+    async with machine.operation("warm up", _WARM_UP_SECONDS):
         await agent.run_unlisted(machine, "echo")
         await agent.wake(machine, {})
         machine.activity.mark_paused(True)
@@ -23,5 +27,7 @@ async def claim(machine: Machine, env: Mapping[str, str]) -> None:
             await machine.thaw()
         with telemetry.span("wake"):
             await agent.wake(machine, env)
+    machine.check_alive()
+    machine.is_slot = False
     machine.activity.touch()
     machine.activity.mark_paused(False)

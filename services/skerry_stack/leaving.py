@@ -5,11 +5,14 @@ from skerry_common import ids, tls
 from skerry_common.calling import call, dial_controller
 from skerry_common.layout import Layout
 from skerry_dataplane import cgroup
-from skerry_store.sandboxes import ID_PREFIX
+from skerry_services.vm import manifests
 
 
 def running_sandboxes(layout: Layout) -> int:
-    return sum(ids.has_form(ID_PREFIX, id) for id in cgroup.machine_ids(layout.stack_name))
+    return sum(
+        ids.has_form(ids.SANDBOX_PREFIX, id) and not manifests.is_expendable(layout, id)
+        for id in cgroup.machine_ids(layout.stack_name)
+    )
 
 
 async def suspend_all(layout: Layout) -> None:

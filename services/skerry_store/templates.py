@@ -136,22 +136,23 @@ async def names(database: Database, project_id: str, limit: int) -> list[str]:
     return [row["name"] for row in await database.rows(query, project_id, limit)]
 
 
-async def mark_tagged(transaction: Database, id: str, tags: Iterable[str]) -> list[str]:
-    """Returns the snapshots of the versions that it took tags from."""
+async def mark_tagged(transaction: Database, id: str, tags: Iterable[str]) -> dict[str, bool]:
+    """Returns, by the snapshot of each version that it took a tag from, whether that has more."""
     rows = await transaction.rows(
         """
         WITH heir AS (SELECT * FROM templates WHERE id = $1 FOR KEY SHARE), moved AS (
             INSERT INTO template_tags SELECT project_id, name, unnest($2::text[]), id FROM heir
             ON CONFLICT (project_id, name, tag) DO UPDATE SET template_id = excluded.template_id
         )
-        SELECT DISTINCT old.snapshot_id
+        SELECT old.snapshot_id, bool_or(tag <> ALL($2)) AS has_more
         FROM heir JOIN template_tags USING (project_id, name)
             JOIN templates old ON old.id = template_id
-        WHERE tag = ANY($2) AND old.snapshot_id <> heir.snapshot_id
+        WHERE old.snapshot_id <> heir.snapshot_id
+        GROUP BY old.snapshot_id HAVING bool_or(tag = ANY($2))
         """,
         *(id, sorted(set(tags))),
     )
-    return [row["snapshot_id"] for row in rows]
+    return {row["snapshot_id"]: row["has_more"] for row in rows}
 
 
 async def mark_never_ready(database: Database, sandbox_id: str) -> None:

@@ -11,8 +11,11 @@ import grpc
 import pytest
 from google.rpc import error_details_pb2, status_pb2
 
-from skerry import errors
+from skerry import errors, limits
+from skerry.internal.v1.controller_pb2 import OfferSlotRequest, SlotKind
+from skerry.internal.v1.controller_pb2_grpc import ControllerServiceStub
 from skerry.v1 import sandbox_pb2, sandbox_pb2_grpc
+from skerry_common.calling import dial
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
 from tests.support.web import Web
@@ -84,23 +87,17 @@ def test_a_slot_becomes_its_owners_and_is_never_used_again(stack, internet):
     assert [each for each in stack.sandbox_traces() if first.id in each or second.id in each] == []
 
 
-def test_a_burst_takes_spares_fills_the_node_and_leaves_a_larger_pool(stack):
+def test_a_burst_fills_the_node_and_leaves_a_larger_pool(stack):
     eventually(lambda: len(slots(stack)[0]) == len(warm(stack)) + 2)
     with ThreadPoolExecutor() as threads:
         made = list(threads.map(lambda _: stack.client.create(), range(4)))
         seen = [phases(stack, each) for each in made]
         assert {"claim"} in seen
-        assert all(each in ({"claim"}, {"restore"}) for each in seen), seen
+        assert {"restore"} in seen
         eventually(lambda: not slots(stack)[1])
-
         refusing = [threads.submit(each, stack) for each in (by_sdk, by_grpc, by_http)]
         assert [each.result() for each in refusing] == [5, 5, 5]
-
-        queued = threads.submit(stack.client.create, name="queued")
-        eventually(lambda: "queued" in stack.sql("SELECT name FROM sandboxes").split())
-        os.kill(stack.vmm_pid(made[0].id), signal.SIGKILL)
-        assert queued.result().run("echo in").stdout == "in\n"
-        list(threads.map(lambda each: each.delete(), [*made, queued.result()]))
+        list(threads.map(lambda each: each.delete(), made))
     assert len(warm(stack, at_least=4)) == 4
 
 
@@ -125,16 +122,28 @@ def by_http(stack):
     return int(response.headers["Retry-After"])
 
 
-def test_a_slot_that_was_offered_in_vain_is_discarded(stack):
-    with stack.client.create(name="taken"):
-        waiting = warm(stack, at_least=3)
-        with pytest.raises(errors.AlreadyExistsError):
-            stack.client.create(name="taken")
-        eventually(lambda: waiting - slots(stack)[0])
+def test_a_create_that_is_refused_or_repeated_uses_up_no_slot(stack):
+    with stack.client.create(name="taken", request_id="once") as first:
+        waiting = warm(stack)
+        for _ in range(6):
+            with pytest.raises(errors.AlreadyExistsError):
+                stack.client.create(name="taken")
+            assert stack.client.create(name="taken", request_id="once").id == first.id
+        with stack.client.create() as second:
+            assert second.id in waiting
+
+
+async def test_a_slot_that_nobody_comes_for_is_discarded(stack):
+    waiting, kind = warm(stack), SlotKind(template="base", disk_mib=limits.DEFAULT_DISK_MIB)
+    kind.shape.vcpus, kind.shape.memory_mib = limits.DEFAULT_VCPUS, limits.DEFAULT_MEMORY_MIB
+    async with dial(stack.layout.address("controller")) as channel:
+        offer = await ControllerServiceStub(channel).OfferSlot(OfferSlotRequest(kind=kind))
+    assert offer.slot_id in waiting
+    eventually(lambda: not any(offer.slot_id in each for each in stack.sandbox_traces()))
 
 
 def test_slots_that_die_are_replaced_and_cost_a_create_only_time(stack):
-    waiting = warm(stack, at_least=4)
+    waiting = warm(stack)
     pids = [stack.vmm_pid(id) for id in waiting]
     for pid in pids:
         os.kill(pid, signal.SIGSTOP)
@@ -146,8 +155,8 @@ def test_slots_that_die_are_replaced_and_cost_a_create_only_time(stack):
     with creating.result() as sandbox:
         assert sandbox.id in waiting
         assert phases(stack, sandbox) == {"claim", "disk", "vmm_start", "restore"}
+        warm(stack, without=waiting)
         assert sandbox.run("echo alive").stdout == "alive\n"
-    warm(stack, without=waiting)
 
 
 @pytest.mark.parametrize("service", ["controller", "dataplane", "vm"])
@@ -194,5 +203,6 @@ def test_a_templates_pool_follows_its_tag_and_goes_with_it(stack):
 
 def test_down_leaves_no_slot_in_the_kernel(stack):
     warm(stack)
-    stack.ok("down")
+    stopping = stack.skerry("down")
+    assert (stopping.returncode, b"Suspending" in stopping.stderr) == (0, False)
     assert stack.kernel_traces() == []

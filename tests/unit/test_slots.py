@@ -1,15 +1,20 @@
 """The size of warm pools, and which slot a create is offered."""
 
+import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry.internal.v1.common_pb2 import Shape
-from skerry.internal.v1.controller_pb2 import Slot, SlotKind
+from skerry.internal.v1.controller_pb2 import Hello, RenewSlotsRequest, Slot, SlotKind
+from skerry_services.controller.fleet import Fleet, Session
 from skerry_services.controller.placement import choose_slot
+from skerry_services.controller.starter import Starter
 from skerry_services.vm.demand import BURST_SECONDS, MEMORY_SECONDS, Demand, Wish, share_out
+from skerry_services.vm.pools import MAX_POOLS, Pools, shelf_of
 from skerry_store.sandboxes import Heads
 from skerry_store.slots import kind_for
 from tests.unit.test_controller import NODE, SPEC
@@ -48,6 +53,64 @@ def test_pools_get_all_that_fits_and_no_more(wishes, free_mib, most):
 def test_a_busy_pool_leaves_a_quiet_one_its_slot():
     wishes = {"busy": Wish(50, 512), "quiet": Wish(1, 512)}
     assert share_out(wishes, 2048, 32) == {"busy": 3, "quiet": 1}
+
+
+def built(snapshot_id, disk_mib=2048):
+    return SlotKind(snapshot_id=snapshot_id, shape=KIND.shape, disk_mib=disk_mib)
+
+
+def warm_targets(pools, *kinds, free_mib=1 << 20):
+    targets = pools.targets(free_mib, now=0)
+    return [targets[shelf_of(Slot(kind=kind, is_warm=True))] for kind in kinds]
+
+
+def create(pools, kind, count=1, now=0):
+    for _ in range(count):
+        pools.note_create(kind, now).is_open = True
+
+
+def test_a_pool_begins_with_its_first_create_that_succeeds():
+    pools = Pools(KIND, 32, 2)
+    pools.note_create(built("a"), 0)
+    assert warm_targets(pools, KIND, built("a")) == [2, 0]
+    create(pools, built("a"))
+    assert warm_targets(pools, KIND, built("a")) == [2, 2]
+
+
+def test_a_slot_that_only_one_pool_can_have_stays_where_it_is():
+    pools = Pools(KIND, 32, 2)
+    for kind in [built("a"), KIND] * 3:
+        create(pools, kind, 2)
+        assert warm_targets(pools, KIND, built("a"), free_mib=1536) == [2, 1]
+
+
+@pytest.mark.parametrize(("is_still_tagged", "left"), [(True, 3), (False, 0)])
+def test_a_new_version_inherits_each_pool_of_the_old(is_still_tagged, left):
+    pools = Pools(KIND, 32, 2)
+    create(pools, built("old"), 3)
+    create(pools, built("old", 4096))
+    pools.renew(RenewSlotsRequest(replaced={"old": is_still_tagged}, kind=built("new")), 0)
+    assert warm_targets(pools, built("new"), built("new", 4096), built("old")) == [3, 1, left]
+
+
+def test_the_stalest_pool_makes_way_but_never_the_default():
+    pools, kinds = Pools(KIND, 32, 2), [built(str(n)) for n in range(MAX_POOLS)]
+    for now, kind in enumerate([*kinds[:-1], kinds[0], kinds[-1]]):
+        create(pools, kind, now=now * 10)
+    assert warm_targets(pools, KIND, *kinds[:3], kinds[-1]) == [2, 1, 0, 1, 1]
+
+
+async def test_a_create_waits_for_room_on_a_full_node():
+    fleet, node = Fleet(), {"name": "a", "vcpus": 2, "memory_mib": 512, "disk_mib": 2048}
+    session = Session(Hello(node=node, templates=[{"name": "base"}]), fleet.note_more_room)
+    fleet.add(session)
+    session.reserve("first", 512)
+    second = SimpleNamespace(id="second", is_resident=False)
+    choosing = asyncio.create_task(Starter(None, fleet, None).choose(second, SPEC, Heads()))
+    await asyncio.sleep(0)
+    assert not choosing.done()
+    session.release("first")
+    assert await choosing is session
 
 
 def test_a_warm_slot_is_preferred_to_a_roomier_node_and_only_where_there_is_room():

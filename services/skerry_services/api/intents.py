@@ -8,6 +8,7 @@ from skerry import errors
 from skerry.internal.v1.common_pb2 import Shape
 from skerry.internal.v1.controller_pb2 import (
     CollectGarbageRequest,
+    DeclineSlotRequest,
     OfferSlotRequest,
     ReconcileSandboxRequest,
     RenewSlotsRequest,
@@ -56,13 +57,19 @@ class Intents:
         while True:
             if id := await self._insert(caller, spec, heads, request_id, slot_id):
                 return id, True
-            if earlier := await sandboxes.created_by(self._database, caller, request_id):
+            earlier = await sandboxes.created_by(self._database, caller, request_id)
+            namesake = spec.name and await sandboxes.find(self._database, caller, spec.name)
+            if slot_id and (earlier or namesake):
+                await self._mention(
+                    self._controller.DeclineSlot, DeclineSlotRequest(slot_id=slot_id)
+                )
+            if earlier:
                 # What it was created with is not kept through an update or a reboot.
                 is_as_created = earlier.egress_version == 1 and earlier.generation <= 1
                 if is_as_created and earlier.spec != spec:
                     raise _reused(request_id, f"created sandbox {earlier.id} with other values")
                 return earlier.id, False
-            if spec.name and await sandboxes.find(self._database, caller, spec.name):
+            if namesake:
                 raise errors.AlreadyExistsError(
                     f"a sandbox is already named {spec.name!r}; delete it or choose another name",
                     "NAME_TAKEN",
@@ -155,12 +162,12 @@ class Intents:
         """If the controller is not there to hear, it collects when it is back."""
         await self._mention(self._controller.CollectGarbage, CollectGarbageRequest())
 
-    async def renew_slots(self, old_snapshot_ids: list[str], heir: Template) -> None:
+    async def renew_slots(self, replaced: dict[str, bool], heir: Template) -> None:
         """If the controller is not there to hear, the heir's first create starts its pool."""
-        if old_snapshot_ids:
+        if replaced:
             shape = Shape(vcpus=heir.vcpus, memory_mib=heir.memory_mib)
             kind = SlotKind(snapshot_id=heir.snapshot_id, shape=shape, disk_mib=heir.disk_mib)
-            request = RenewSlotsRequest(old_snapshot_ids=old_snapshot_ids, kind=kind)
+            request = RenewSlotsRequest(replaced=replaced, kind=kind)
             await self._mention(self._controller.RenewSlots, request)
 
     async def apply_egress(self, id: str) -> None:

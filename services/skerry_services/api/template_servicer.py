@@ -47,7 +47,7 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
     async def TagTemplate(self, request: pb.TagTemplateRequest, context: Context) -> pb.Template:
         check_request_id(request.request_id)
         order.check_tag(request.tag)
-        replaced = []
+        replaced = {}
         async with self._database.transaction() as transaction:
             template = await sources.find(transaction, request.template)
             subject = ("tag template", caller().project_id, request.template, request.tag)

@@ -1,4 +1,4 @@
-"""Hands out the nodes' slots to creates, each at most once."""
+"""Hands out the nodes' slots to creates, each to one at a time."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ class Offers:
         self._database = database
         self._fleet = fleet
         self._objects = objects
-        self._offered: set[str] = set()
+        self._offered: dict[str, asyncio.TimerHandle] = {}
 
     def offer(self, kind: pb.SlotKind) -> str:
         """Returns a slot's id, or an empty one."""
@@ -38,9 +38,14 @@ class Offers:
         ]
         id = placement.choose_slot(kind, stock)
         if id:
-            self._offered.add(id)
-            asyncio.get_running_loop().call_later(_LAPSE_SECONDS, self._lapse, id)
+            self._offered[id] = asyncio.get_running_loop().call_later(
+                _LAPSE_SECONDS, self._lapse, id
+            )
         return id
+
+    def take_back(self, id: str) -> None:
+        if lapse := self._offered.pop(id, None):
+            lapse.cancel()
 
     async def renew(self, change: pb.RenewSlotsRequest) -> None:
         snapshot = await snapshots.get(self._database, change.kind.snapshot_id)
@@ -54,9 +59,7 @@ class Offers:
                 renew_on(session)
                 for session in self._fleet.connected()
                 if session.fingerprint == snapshot.fingerprint
-                and any(
-                    s.kind.snapshot_id in change.old_snapshot_ids for s in session.slots.values()
-                )
+                and any(s.kind.snapshot_id in change.replaced for s in session.slots.values())
             )
         )
 
@@ -74,7 +77,7 @@ class Offers:
                         _log.warning("%s", error)
 
     def _lapse(self, id: str) -> None:
-        self._offered.remove(id)
+        del self._offered[id]
         for session in self._fleet.connected():
             if session.slots.pop(id, None):
                 in_background(session.send(pb.Command(discard=pb.DiscardSlot(slot_id=id))))

@@ -24,6 +24,10 @@ class ControllerServicer(controller_pb2_grpc.ControllerServiceServicer):
     ) -> pb.OfferSlotResponse:
         return pb.OfferSlotResponse(slot_id=self._reconciler.offers.offer(request.kind))
 
+    async def DeclineSlot(self, request: pb.DeclineSlotRequest, context: Context) -> Empty:
+        self._reconciler.offers.take_back(request.slot_id)
+        return Empty()
+
     async def RenewSlots(self, request: pb.RenewSlotsRequest, context: Context) -> Empty:
         in_background(self._reconciler.offers.renew(request))
         return Empty()

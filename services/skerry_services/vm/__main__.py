@@ -13,9 +13,10 @@ from skerry_common.workers import Workers, call_dataplane, call_volume
 from skerry_services.vm.commands import Commands
 from skerry_services.vm.launcher import Launcher
 from skerry_services.vm.link import Link
-from skerry_services.vm.manifests import Manifests
+from skerry_services.vm.manifests import Manifests, folder_in
+from skerry_services.vm.pools import Pools
 from skerry_services.vm.sandboxes import Sandboxes
-from skerry_services.vm.slots import Bounds, Slots
+from skerry_services.vm.slots import Slots
 
 # What is left for the services, PostgreSQL and the VMMs' own needs.
 _RESERVED_FRACTION = 0.15
@@ -59,14 +60,14 @@ async def main(service: serving.Service) -> None:
         fingerprint=vmm.fingerprint,
     )
     channel = dial_controller(layout, identity)
-    manifests, launcher = Manifests(layout.state("vm") / "sandboxes"), Launcher(workers, templates)
-    bounds = Bounds(
+    manifests, launcher = Manifests(folder_in(layout)), Launcher(workers, templates)
+    slots = Slots(
+        manifests,
+        launcher,
+        Pools(_DEFAULT_KIND, settings.warm_slots, settings.spare_vmms),
         memory_mib=description.node.memory_mib,
-        warm_slots=settings.warm_slots,
-        spares_per_pool=settings.spare_vmms,
         starts_at_once=max(len(os.sched_getaffinity(0)) // 2, 1),
     )
-    slots = Slots(manifests, launcher, bounds, _DEFAULT_KIND)
     sandboxes = Sandboxes(manifests, workers, launcher, slots)
     commands = Commands(sandboxes, slots, workers)
 

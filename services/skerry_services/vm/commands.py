@@ -45,8 +45,7 @@ class Commands:
                 self._slots.discard(command.discard.slot_id)
             case "renew":
                 await launcher.fetch(self._workers, command.renew.content)
-                change = command.renew.change
-                self._slots.close_pools(change.old_snapshot_ids, heir=change.kind)
+                self._slots.renew(command.renew.change)
             case _:
                 raise FailedPreconditionError("the node is older than the controller; upgrade it")
         return pb.CommandResult()

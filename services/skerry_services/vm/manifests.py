@@ -7,6 +7,7 @@ from pathlib import Path
 
 from skerry.errors import FailedPreconditionError
 from skerry_common import files, ids
+from skerry_common.layout import Layout
 
 _FORMAT = 1
 
@@ -54,6 +55,18 @@ class Manifests:
     def remove(self, id: str) -> None:
         (self._folder / f"{ids.checked(id)}.json").unlink(missing_ok=True)
         self._all.pop(id, None)
+
+
+def is_expendable(layout: Layout, id: str) -> bool:
+    """Whether nobody would miss that machine. The vm service need not be running."""
+    try:
+        return _read(folder_in(layout) / f"{id}.json").phase in (Phase.SLOT, Phase.REMOVING)
+    except FileNotFoundError:
+        return False
+
+
+def folder_in(layout: Layout) -> Path:
+    return layout.state("vm") / "sandboxes"
 
 
 def _read(path: Path) -> Manifest:

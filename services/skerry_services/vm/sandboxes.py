@@ -107,8 +107,9 @@ class Sandboxes:
         with naming_failures("the data plane"):
             request = dataplane_pb2.WatchMachinesRequest()
             async for update in self._workers.dataplane.WatchMachines(request):
-                if update.HasField("ended"):
+                if update.ended.was_slot:
                     self._slots.discard(update.ended.machine_id)
+                elif update.HasField("ended"):
                     if ended := self._manifests.get(update.ended.machine_id):
                         in_background(self._fail(ended.id, ended.generation, update.ended.reason))
                 else:

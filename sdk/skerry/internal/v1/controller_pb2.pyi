@@ -128,24 +128,65 @@ class OfferSlotResponse(_message.Message):
 Global___OfferSlotResponse: _TypeAlias = OfferSlotResponse  # noqa: Y015
 
 @_typing.final
+class DeclineSlotRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_ID_FIELD_NUMBER: _builtins.int
+    slot_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        slot_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slot_id", b"slot_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeclineSlotRequest: _TypeAlias = DeclineSlotRequest  # noqa: Y015
+
+@_typing.final
 class RenewSlotsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    OLD_SNAPSHOT_IDS_FIELD_NUMBER: _builtins.int
+    @_typing.final
+    class ReplacedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bool
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    REPLACED_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def old_snapshot_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def replaced(self) -> _containers.ScalarMap[_builtins.str, _builtins.bool]:
+        """By the snapshot of each version that has lost a tag: whether it still has another."""
+
     @_builtins.property
     def kind(self) -> Global___SlotKind: ...
     def __init__(
         self,
         *,
-        old_snapshot_ids: _abc.Iterable[_builtins.str] | None = ...,
+        replaced: _abc.Mapping[_builtins.str, _builtins.bool] | None = ...,
         kind: Global___SlotKind | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "old_snapshot_ids", b"old_snapshot_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "replaced", b"replaced"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -41,6 +41,11 @@ class ControllerServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.OfferSlotRequest.SerializeToString,
                 response_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.OfferSlotResponse.FromString,
                 _registered_method=True)
+        self.DeclineSlot = channel.unary_unary(
+                '/skerry.internal.v1.ControllerService/DeclineSlot',
+                request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.DeclineSlotRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.RenewSlots = channel.unary_unary(
                 '/skerry.internal.v1.ControllerService/RenewSlots',
                 request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.RenewSlotsRequest.SerializeToString,
@@ -69,8 +74,15 @@ class ControllerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DeclineSlot(self, request, context):
+        """Says that no sandbox was recorded with that id, so the slot can be offered again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RenewSlots(self, request, context):
-        """Says that a tag has moved, so the warm pools of the version that had it go to the new one.
+        """Says that a tag has moved, so its new version will be in as much demand as the old.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -97,6 +109,11 @@ def add_ControllerServiceServicer_to_server(servicer, server):
                     servicer.OfferSlot,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.OfferSlotRequest.FromString,
                     response_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.OfferSlotResponse.SerializeToString,
+            ),
+            'DeclineSlot': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeclineSlot,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.DeclineSlotRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
             'RenewSlots': grpc.unary_unary_rpc_method_handler(
                     servicer.RenewSlots,
@@ -142,6 +159,33 @@ class ControllerService:
             '/skerry.internal.v1.ControllerService/OfferSlot',
             skerry_dot_internal_dot_v1_dot_controller__pb2.OfferSlotRequest.SerializeToString,
             skerry_dot_internal_dot_v1_dot_controller__pb2.OfferSlotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeclineSlot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.ControllerService/DeclineSlot',
+            skerry_dot_internal_dot_v1_dot_controller__pb2.DeclineSlotRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

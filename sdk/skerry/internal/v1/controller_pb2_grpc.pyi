@@ -36,8 +36,10 @@ class ControllerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ControllerServiceAsyncStub: ...
     OfferSlot: _grpc.UnaryUnaryMultiCallable[_controller_pb2.OfferSlotRequest, _controller_pb2.OfferSlotResponse]
     """Sets a slot aside for a few seconds. A sandbox that is recorded with its id will get it."""
+    DeclineSlot: _grpc.UnaryUnaryMultiCallable[_controller_pb2.DeclineSlotRequest, _empty_pb2.Empty]
+    """Says that no sandbox was recorded with that id, so the slot can be offered again."""
     RenewSlots: _grpc.UnaryUnaryMultiCallable[_controller_pb2.RenewSlotsRequest, _empty_pb2.Empty]
-    """Says that a tag has moved, so the warm pools of the version that had it go to the new one."""
+    """Says that a tag has moved, so its new version will be in as much demand as the old."""
     ReconcileSandbox: _grpc.UnaryUnaryMultiCallable[_controller_pb2.ReconcileSandboxRequest, _empty_pb2.Empty]
     """Makes the nodes match a sandbox's recorded intent, and returns when they do."""
     CollectGarbage: _grpc.UnaryUnaryMultiCallable[_controller_pb2.CollectGarbageRequest, _empty_pb2.Empty]
@@ -50,8 +52,10 @@ class ControllerServiceAsyncStub(ControllerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     OfferSlot: _aio.UnaryUnaryMultiCallable[_controller_pb2.OfferSlotRequest, _controller_pb2.OfferSlotResponse]  # type: ignore[assignment]
     """Sets a slot aside for a few seconds. A sandbox that is recorded with its id will get it."""
+    DeclineSlot: _aio.UnaryUnaryMultiCallable[_controller_pb2.DeclineSlotRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Says that no sandbox was recorded with that id, so the slot can be offered again."""
     RenewSlots: _aio.UnaryUnaryMultiCallable[_controller_pb2.RenewSlotsRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Says that a tag has moved, so the warm pools of the version that had it go to the new one."""
+    """Says that a tag has moved, so its new version will be in as much demand as the old."""
     ReconcileSandbox: _aio.UnaryUnaryMultiCallable[_controller_pb2.ReconcileSandboxRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Makes the nodes match a sandbox's recorded intent, and returns when they do."""
     CollectGarbage: _aio.UnaryUnaryMultiCallable[_controller_pb2.CollectGarbageRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -69,12 +73,20 @@ class ControllerServiceServicer(metaclass=_abc_1.ABCMeta):
         """Sets a slot aside for a few seconds. A sandbox that is recorded with its id will get it."""
 
     @_abc_1.abstractmethod
+    def DeclineSlot(
+        self,
+        request: _controller_pb2.DeclineSlotRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Says that no sandbox was recorded with that id, so the slot can be offered again."""
+
+    @_abc_1.abstractmethod
     def RenewSlots(
         self,
         request: _controller_pb2.RenewSlotsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Says that a tag has moved, so the warm pools of the version that had it go to the new one."""
+        """Says that a tag has moved, so its new version will be in as much demand as the old."""
 
     @_abc_1.abstractmethod
     def ReconcileSandbox(

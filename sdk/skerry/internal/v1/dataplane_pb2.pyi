@@ -464,17 +464,21 @@ class WatchMachinesResponse(_message.Message):
 
         MACHINE_ID_FIELD_NUMBER: _builtins.int
         REASON_FIELD_NUMBER: _builtins.int
+        WAS_SLOT_FIELD_NUMBER: _builtins.int
         machine_id: _builtins.str
         reason: _builtins.str
+        was_slot: _builtins.bool
+        """It was never claimed, so any sandbox of that id has another machine."""
         def __init__(
             self,
             *,
             machine_id: _builtins.str = ...,
             reason: _builtins.str = ...,
+            was_slot: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["machine_id", b"machine_id", "reason", b"reason"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["machine_id", b"machine_id", "reason", b"reason", "was_slot", b"was_slot"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
