@@ -33,7 +33,7 @@ class Machine:
         self.cgroup = cgroup
         self.shape = shape
         # A guest that halts leaves its VMM running, and says so only on its console.
-        self.console = Console(jail.folder / "console", partial(self._end, _SHUT_DOWN))
+        self.console = Console(jail.folder / "console", partial(self.end, _SHUT_DOWN))
         # Resolves to why the VMM ended.
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.activity = Activity(jail)
@@ -74,7 +74,7 @@ class Machine:
 
     async def kill(self, cause: str = "") -> None:
         if self._pidfd is not None:
-            self._end(cause or "it was deleted")
+            self.end(cause)
             await asyncio.shield(self.ended)
         self.console.close()
 
@@ -133,9 +133,9 @@ class Machine:
                 "SANDBOX_NOT_RUNNING",
             )
 
-    def _end(self, cause: str) -> None:
+    def end(self, cause: str) -> None:
         if self._pidfd is not None and not self._killed_because:
-            self._killed_because = cause
+            self._killed_because = cause or "it was deleted"
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 

@@ -137,6 +137,10 @@ class Machines:
             return await freezing.save(machine, self._layout.live(id), self._layout.saved(id))
 
     async def delete(self, id: str, cause: str = "") -> None:
+        # Ending it first cuts short any step that it is in the middle of.
+        self._ready.discard(id)
+        if machine := self._machines.get(id):
+            machine.end(cause)
         async with self._turn(id):
             await self._remove(id, cause)
 
