@@ -28,11 +28,13 @@ async def wake(
     grow_to_bytes: int = 0,
     *,
     has_moved: bool = False,
+    is_warm: bool = False,
 ) -> None:
     """Gives the guest its hostname, entropy, environment, disk size and clock.
 
     It is repeated until answered, since the first connection after a restore is often cut. The
-    caller sets the deadline. A guest that `has_moved` had connections in another namespace.
+    caller sets the deadline. A guest that `has_moved` had connections in another namespace. One
+    that `is_warm` has so little to do that its clock need not wait for the rest.
     """
     header = {
         "call": "wake",
@@ -47,9 +49,12 @@ async def wake(
     async def attempt() -> None:
         async with machine.connect() as connection, asyncio.timeout(next(patience)):
             await connection.send(header, os.urandom(64))
+            if is_warm:
+                await connection.send({"time_ns": time.time_ns()})
             if (await receive(connection)).header.get("version") != protocol.VERSION:
                 raise ProtocolError("it speaks another version of the protocol")
-            await connection.send({"time_ns": time.time_ns()})
+            if not is_warm:
+                await connection.send({"time_ns": time.time_ns()})
             await receive(connection)
 
     with explaining(machine):

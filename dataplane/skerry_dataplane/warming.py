@@ -14,8 +14,8 @@ async def warm_and_pause(machine: Machine) -> None:
     """A guest's first command faults in its pages, and under emulation translates its code."""
     machine.is_slot = True
     async with machine.operation("warm up", _WARM_UP_SECONDS):
-        await agent.run_unlisted(machine, "echo")
-        await agent.wake(machine, {})
+        await agent.run_unlisted(machine, "echo; env; exit")
+        await agent.wake(machine, {}, is_warm=True)
         machine.activity.mark_paused(True)
         await machine.freeze()
 
@@ -26,7 +26,7 @@ async def claim(machine: Machine, env: Mapping[str, str]) -> None:
         with telemetry.span("resume"):
             await machine.thaw()
         with telemetry.span("wake"):
-            await agent.wake(machine, env)
+            await agent.wake(machine, env, is_warm=True)
     machine.check_alive()
     machine.is_slot = False
     machine.activity.touch()

@@ -90,6 +90,12 @@ async def call(
         return response
 
     with naming_failures(peer):
+        # Setting up the retries costs a third as much as a call, and a create makes several.
+        try:
+            return await attempt()
+        except errors.SkerryError as error:
+            if not (patience_seconds and errors.is_unreachable(error)):
+                raise
         return await AsyncRetrying(
             retry=retry_if_exception(errors.is_unreachable),
             stop=stop_after_delay(patience_seconds),

@@ -1,6 +1,7 @@
 """The life of a service's process: start, listen, report health, and stop on a signal."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -103,6 +104,8 @@ def run(name: str, main: Callable[[Service], Awaitable[None]]) -> None:
     # A core file would put keys and secrets on disk.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     flush = telemetry.configure(name)
+    # Or a full collection would walk every imported module in the middle of some call.
+    gc.freeze()
     try:
         asyncio.run(_serve(main))
     except SkerryError as error:

@@ -8,6 +8,7 @@ from typing import Any
 import asyncpg
 
 from skerry.errors import NotFoundError, SkerryError
+from skerry.internal.v1.controller_pb2 import OfferSlotResponse
 from skerry_common import ids
 from skerry_store.database import Database
 from skerry_store.keys import Caller
@@ -105,14 +106,14 @@ async def insert(
     spec: Spec,
     heads: Heads,
     request_id: str = "",
-    slot_id: str = "",
+    slot: OfferSlotResponse | None = None,
 ) -> str | None:
     """Returns the new id, or nothing if the name, the request id or the slot's id is taken.
 
-    An owner that is a sandbox is the parent.
+    An owner that is a sandbox is the parent. With a slot it is placed at once.
     """
     values = {
-        "id": slot_id or ids.new(ID_PREFIX),
+        "id": slot.slot_id if slot else ids.new(ID_PREFIX),
         "organisation_id": owner.organisation_id,
         "project_id": owner.project_id,
         "parent": owner.id if isinstance(owner, Sandbox) else None,
@@ -121,6 +122,8 @@ async def insert(
         **asdict(spec),
         **asdict(heads),
     }
+    if slot:
+        values |= {"node": slot.node, "vmm": slot.vmm, "generation": 1, "is_resident": True}
     places = ", ".join(f"${n}" for n in range(1, len(values) + 1))
     columns = ", ".join(f'"{column}"' for column in values)
     try:

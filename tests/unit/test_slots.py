@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from skerry.internal.v1.common_pb2 import Shape
 from skerry.internal.v1.controller_pb2 import Hello, RenewSlotsRequest, Slot, SlotKind
 from skerry_services.controller.fleet import Fleet, Session
+from skerry_services.controller.offers import Offers
 from skerry_services.controller.placement import choose_slot
 from skerry_services.controller.starter import Starter
 from skerry_services.vm.demand import BURST_SECONDS, MEMORY_SECONDS, Demand, Wish, share_out
@@ -100,10 +101,29 @@ def test_the_stalest_pool_makes_way_but_never_the_default():
     assert warm_targets(pools, KIND, *kinds[:3], kinds[-1]) == [2, 1, 0, 1, 1]
 
 
+def one_node(memory_mib, slots=()):
+    fleet, node = Fleet(), {"name": "a", "vcpus": 2, "memory_mib": memory_mib, "disk_mib": 2048}
+    hello = Hello(node=node, templates=[{"name": "base"}], slots=slots)
+    fleet.add(session := Session(hello, fleet.note_more_room))
+    return fleet, session
+
+
+async def test_an_offer_holds_memory_until_it_is_declined_or_is_its_sandboxs():
+    fleet, session = one_node(512, [Slot(id=id, kind=KIND) for id in ("first", "second")])
+    offers = Offers(None, fleet, None)
+    assert [offers.offer(KIND).slot_id for _ in range(2)] == ["first", ""]
+    offers.take_back("first")
+    assert offers.offer(KIND).slot_id == "first"
+    offers.note_accepted("first")
+    offers.take_back("first")
+    assert offers.offer(KIND).slot_id == ""
+    session.release("first")
+    assert offers.offer(KIND).slot_id == "second"
+    offers.take_back("second")
+
+
 async def test_a_create_waits_for_room_on_a_full_node():
-    fleet, node = Fleet(), {"name": "a", "vcpus": 2, "memory_mib": 512, "disk_mib": 2048}
-    session = Session(Hello(node=node, templates=[{"name": "base"}]), fleet.note_more_room)
-    fleet.add(session)
+    fleet, session = one_node(512)
     session.reserve("first", 512)
     second = SimpleNamespace(id="second", is_resident=False)
     choosing = asyncio.create_task(Starter(None, fleet, None).choose(second, SPEC, Heads()))

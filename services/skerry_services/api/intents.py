@@ -10,6 +10,7 @@ from skerry.internal.v1.controller_pb2 import (
     CollectGarbageRequest,
     DeclineSlotRequest,
     OfferSlotRequest,
+    OfferSlotResponse,
     ReconcileSandboxRequest,
     RenewSlotsRequest,
     SlotKind,
@@ -53,15 +54,15 @@ class Intents:
     ) -> tuple[str, bool]:
         """Returns the sandbox's id, and whether this call is the one that recorded it."""
         await self._check_secrets(caller, None, spec.secrets)
-        slot_id = await self._ask_for_slot(spec, heads)
+        slot = await self._ask_for_slot(spec, heads)
         while True:
-            if id := await self._insert(caller, spec, heads, request_id, slot_id):
+            if id := await self._insert(caller, spec, heads, request_id, slot):
                 return id, True
             earlier = await sandboxes.created_by(self._database, caller, request_id)
             namesake = spec.name and await sandboxes.find(self._database, caller, spec.name)
-            if slot_id and (earlier or namesake):
+            if slot and (earlier or namesake):
                 await self._mention(
-                    self._controller.DeclineSlot, DeclineSlotRequest(slot_id=slot_id)
+                    self._controller.DeclineSlot, DeclineSlotRequest(slot_id=slot.slot_id)
                 )
             if earlier:
                 # What it was created with is not kept through an update or a reboot.
@@ -75,7 +76,7 @@ class Intents:
                     "NAME_TAKEN",
                 )
             # What was in the way has gone since, or it was the slot's id.
-            slot_id = ""
+            slot = None
 
     async def finish_create(self, id: str) -> Sandbox:
         try:
@@ -199,23 +200,28 @@ class Intents:
                 )
 
     async def _insert(
-        self, caller: Caller, spec: Spec, heads: Heads, request_id: str, slot_id: str
+        self,
+        caller: Caller,
+        spec: Spec,
+        heads: Heads,
+        request_id: str,
+        slot: OfferSlotResponse | None,
     ) -> str | None:
         # The usual create is spared a transaction's two round trips.
         if not spec.volumes:
-            return await sandboxes.insert(self._database, caller, spec, heads, request_id, slot_id)
+            return await sandboxes.insert(self._database, caller, spec, heads, request_id, slot)
         async with self._database.transaction() as transaction:
             if id := await sandboxes.insert(transaction, caller, spec, heads, request_id):
                 await volumes.claim(transaction, caller.project_id, id, spec.volumes)
             return id
 
-    async def _ask_for_slot(self, spec: Spec, heads: Heads) -> str:
+    async def _ask_for_slot(self, spec: Spec, heads: Heads) -> OfferSlotResponse | None:
         """The id comes from a node, which must not be able to put just any text in a row."""
         if kind := slots.kind_for(spec, heads):
             offer = await self._mention(self._controller.OfferSlot, OfferSlotRequest(kind=kind))
             if offer and ids.has_form(sandboxes.ID_PREFIX, offer.slot_id):
-                return offer.slot_id
-        return ""
+                return offer
+        return None
 
     async def _mention(
         self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request

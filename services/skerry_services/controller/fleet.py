@@ -48,7 +48,7 @@ class Session:
         self.is_leaving = False
         # None ends the stream. There is at most one command per sandbox in it.
         self.outbox: asyncio.Queue[pb.Command | None] = asyncio.Queue()
-        # Oldest first. Those that have been offered stay until the node says that they are gone.
+        # Oldest first.
         self.slots = {slot.id: slot for slot in hello.slots}
         self._on_release = on_release
         self._templates = {template.name: template.disk_mib for template in hello.templates}

@@ -26,26 +26,30 @@ class Offers:
         self._objects = objects
         self._offered: dict[str, asyncio.TimerHandle] = {}
 
-    def offer(self, kind: pb.SlotKind) -> str:
-        """Returns a slot's id, or an empty one."""
+    def offer(self, kind: pb.SlotKind) -> pb.OfferSlotResponse:
         stock = [
-            (
-                session.candidate(""),
-                [s for s in session.slots.values() if s.id not in self._offered],
-            )
-            for session in self._fleet.connected()
-            if not session.is_leaving
+            (each.candidate(""), [s for s in each.slots.values() if s.id not in self._offered])
+            for each in self._fleet.connected()
+            if not each.is_leaving
         ]
         id = placement.choose_slot(kind, stock)
-        if id:
-            self._offered[id] = asyncio.get_running_loop().call_later(
-                _LAPSE_SECONDS, self._lapse, id
-            )
-        return id
+        if (session := self._holder(id)) is None:
+            return pb.OfferSlotResponse()
+        session.reserve(_hold_for(id), kind.shape.memory_mib)
+        self._offered[id] = asyncio.get_running_loop().call_later(_LAPSE_SECONDS, self._lapse, id)
+        return pb.OfferSlotResponse(slot_id=id, node=session.node.name, vmm=session.node.vmm)
 
     def take_back(self, id: str) -> None:
-        if lapse := self._offered.pop(id, None):
-            lapse.cancel()
+        if offer := self._offered.pop(id, None):
+            offer.cancel()
+            for session in self._fleet.connected():
+                session.release(_hold_for(id))
+
+    def note_accepted(self, id: str) -> None:
+        """A sandbox has that id. The offer may have been an earlier controller's."""
+        self.take_back(id)
+        if session := self._holder(id):
+            session.reserve(id, session.slots.pop(id).kind.shape.memory_mib)
 
     async def renew(self, change: pb.RenewSlotsRequest) -> None:
         snapshot = await snapshots.get(self._database, change.kind.snapshot_id)
@@ -76,8 +80,16 @@ class Offers:
                     except UnavailableError as error:
                         _log.warning("%s", error)
 
+    def _holder(self, id: str) -> Session | None:
+        return next((each for each in self._fleet.connected() if id in each.slots), None)
+
     def _lapse(self, id: str) -> None:
-        del self._offered[id]
-        for session in self._fleet.connected():
-            if session.slots.pop(id, None):
-                in_background(session.send(pb.Command(discard=pb.DiscardSlot(slot_id=id))))
+        self.take_back(id)
+        if session := self._holder(id):
+            del session.slots[id]
+            in_background(session.send(pb.Command(discard=pb.DiscardSlot(slot_id=id))))
+
+
+def _hold_for(id: str) -> str:
+    """Apart from its sandbox's own reservation, which the end of an offer must never release."""
+    return f"offer of {id}"

@@ -215,6 +215,7 @@ class Reconciler:
 
     async def _create(self, sandbox: Sandbox) -> None:
         heads = Heads(sandbox.memory_snapshot, sandbox.disk_snapshot)
+        self.offers.note_accepted(sandbox.id)
         try:
             placed = sandbox if sandbox.node else await self._place(sandbox, heads)
             if placed is None:

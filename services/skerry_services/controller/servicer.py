@@ -22,7 +22,7 @@ class ControllerServicer(controller_pb2_grpc.ControllerServiceServicer):
     async def OfferSlot(
         self, request: pb.OfferSlotRequest, context: Context
     ) -> pb.OfferSlotResponse:
-        return pb.OfferSlotResponse(slot_id=self._reconciler.offers.offer(request.kind))
+        return self._reconciler.offers.offer(request.kind)
 
     async def DeclineSlot(self, request: pb.DeclineSlotRequest, context: Context) -> Empty:
         self._reconciler.offers.take_back(request.slot_id)

@@ -56,9 +56,7 @@ class Starter:
             nodes = list(placement.for_memory_of(snapshot, nodes))
         elif heads and not snapshot:
             nodes = list(placement.for_template(spec, nodes))
-        with_slot = (name for name, session in sessions.items() if sandbox.id in session.slots)
-        preferred = next(with_slot, snapshot.node if snapshot else None)
-        return sessions[placement.choose(spec, nodes, preferred).name]
+        return sessions[placement.choose(spec, nodes, snapshot.node if snapshot else None).name]
 
     async def fetch(self, session: Session, snapshot_id: str) -> None:
         async with self._fetching(snapshot_id) as fetch:

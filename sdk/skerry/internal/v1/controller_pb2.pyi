@@ -112,16 +112,22 @@ class OfferSlotResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SLOT_ID_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    VMM_FIELD_NUMBER: _builtins.int
     slot_id: _builtins.str
     """Empty if there is none."""
+    node: _builtins.str
+    vmm: _builtins.str
     def __init__(
         self,
         *,
         slot_id: _builtins.str = ...,
+        node: _builtins.str = ...,
+        vmm: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["slot_id", b"slot_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "slot_id", b"slot_id", "vmm", b"vmm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -68,7 +68,7 @@ class ControllerServiceServicer:
     """
 
     def OfferSlot(self, request, context):
-        """Sets a slot aside for a few seconds. A sandbox that is recorded with its id will get it.
+        """Sets a slot and its memory aside for a few seconds, for a sandbox to be recorded in.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

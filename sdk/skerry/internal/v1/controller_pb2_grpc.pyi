@@ -35,7 +35,7 @@ class ControllerServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ControllerServiceAsyncStub: ...
     OfferSlot: _grpc.UnaryUnaryMultiCallable[_controller_pb2.OfferSlotRequest, _controller_pb2.OfferSlotResponse]
-    """Sets a slot aside for a few seconds. A sandbox that is recorded with its id will get it."""
+    """Sets a slot and its memory aside for a few seconds, for a sandbox to be recorded in."""
     DeclineSlot: _grpc.UnaryUnaryMultiCallable[_controller_pb2.DeclineSlotRequest, _empty_pb2.Empty]
     """Says that no sandbox was recorded with that id, so the slot can be offered again."""
     RenewSlots: _grpc.UnaryUnaryMultiCallable[_controller_pb2.RenewSlotsRequest, _empty_pb2.Empty]
@@ -51,7 +51,7 @@ class ControllerServiceAsyncStub(ControllerServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     OfferSlot: _aio.UnaryUnaryMultiCallable[_controller_pb2.OfferSlotRequest, _controller_pb2.OfferSlotResponse]  # type: ignore[assignment]
-    """Sets a slot aside for a few seconds. A sandbox that is recorded with its id will get it."""
+    """Sets a slot and its memory aside for a few seconds, for a sandbox to be recorded in."""
     DeclineSlot: _aio.UnaryUnaryMultiCallable[_controller_pb2.DeclineSlotRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Says that no sandbox was recorded with that id, so the slot can be offered again."""
     RenewSlots: _aio.UnaryUnaryMultiCallable[_controller_pb2.RenewSlotsRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -70,7 +70,7 @@ class ControllerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _controller_pb2.OfferSlotRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_controller_pb2.OfferSlotResponse, _abc.Awaitable[_controller_pb2.OfferSlotResponse]]:
-        """Sets a slot aside for a few seconds. A sandbox that is recorded with its id will get it."""
+        """Sets a slot and its memory aside for a few seconds, for a sandbox to be recorded in."""
 
     @_abc_1.abstractmethod
     def DeclineSlot(
