@@ -93,7 +93,8 @@ class _NestingQemu(Qemu):
 
 
 @asynccontextmanager
-async def open_kvm_host(folder):
+async def open_kvm_host(folder, *cached):
+    """`cached` names further folders of the cache that the host needs."""
     if assets.has_kvm():
         yield NativeHost(folder)
         return
@@ -102,7 +103,8 @@ async def open_kvm_host(folder):
     installation = Installation("qemu", "", guest, image, 0)
     async with open_rig(folder / "rig", Settings(cache_dir=assets.CACHE), installation) as rig:
         id = ids.new("host")
-        rig.machines.driver = _NestingQemu(_make_data_disk(rig.layout.pool / "data", folder))
+        data_disk = _make_data_disk(rig.layout.pool / "data", folder, cached)
+        rig.machines.driver = _NestingQemu(data_disk)
         rig.pool.clone_disk(id, rig.layout.image(image), 1024)
         await asyncio.to_thread(namespaces.add_taps, _LINKS)
         try:
@@ -118,7 +120,7 @@ async def open_kvm_host(folder):
                 world.ip("link", "delete", link.tap)
 
 
-def _make_data_disk(image, folder):
+def _make_data_disk(image, folder, cached):
     """btrfs, so that the host's pools import their images by reflink and not by emulated copy."""
     mount = folder / "data"
     mount.mkdir()
@@ -131,9 +133,8 @@ def _make_data_disk(image, folder):
         names = (installation.guest_image, installation.base_image, installation.firecracker_dir)
         for name in ("cache", "checkout", "scratch"):
             (mount / name).mkdir()
-        subprocess.run(
-            ["cp", "-a", *(assets.CACHE / n for n in names), mount / "cache"], check=True
-        )
+        sources = (assets.CACHE / name for name in (*names, *cached))
+        subprocess.run(["cp", "-a", *sources, mount / "cache"], check=True)
         assets.install_project(mount / "site")
         # Or each service would compile it under emulation. The guest has the host's Python.
         python = _from_tools(next(assets.CACHE.glob("runtime-*")), "python3")
