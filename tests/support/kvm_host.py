@@ -7,6 +7,7 @@ tap leads into the sealed world.
 
 import asyncio
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -28,6 +29,8 @@ from tests.support import assets, world
 
 _LINKS = (wiring.TRAFFIC, wiring.CONTROL)
 _UNLIMITED = RateLimits(1 << 40, 1 << 30, 1 << 40)
+# QEMU's own default. It holds the code of a node's services and of all their guests.
+_TRANSLATION_CACHE_MIB = 1024
 
 
 class NativeHost:
@@ -75,6 +78,8 @@ def with_env(line, **variables):
 
 
 class _NestingQemu(Qemu):
+    overhead_mib = Qemu.overhead_mib + _TRANSLATION_CACHE_MIB
+
     def __init__(self, data_disk):
         super().__init__(_UNLIMITED, cpu="EPYC,+svm,+npt")
         self._data_disk = data_disk
@@ -87,6 +92,7 @@ class _NestingQemu(Qemu):
         # This machine is never snapshotted, so its memory need not be written back to a file. And
         # its CPU does not speculate, so guarding against that would only slow every VM exit.
         argv = (each.replace("share=on", "share=off") for each in launch.argv)
+        argv = (re.sub(r"tb-size=\d+", f"tb-size={_TRANSLATION_CACHE_MIB}", each) for each in argv)
         return replace(
             launch, argv=[a.replace("reboot=t", "reboot=t mitigations=off") for a in argv]
         )
