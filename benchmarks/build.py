@@ -9,8 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.harness import hardware, own_stack
 from skerry import Client
+from skerry_stack.bench.host import hardware
+from skerry_stack.bench.stacks import own_stack
 
 FILES = 500
 REBUILDS = 5
@@ -51,10 +52,11 @@ def measure(client: Client, folder: Path) -> None:
 
 
 def main() -> None:
-    with own_stack(), Client() as client, tempfile.TemporaryDirectory() as folder:
+    with own_stack() as stack, tempfile.TemporaryDirectory() as folder:
+        stack.become_default()
         for number in range(FILES):
             Path(folder, f"module_{number}.py").write_text(f"data = '{os.urandom(10_000).hex()}'")
-        measure(client, Path(folder))
+        measure(Client(), Path(folder))
 
 
 if __name__ == "__main__":

@@ -15,10 +15,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks.harness import hardware, own_stack
 from skerry import Client, Sandbox
 from skerry.cli.output import print_table
 from skerry_common.layout import MEMORY, Layout
+from skerry_stack.bench.host import hardware
+from skerry_stack.bench.stacks import own_stack
 
 CHANGED_MIB = 10
 WRITER = f"""
@@ -167,10 +168,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--history", type=int, default=100)
     options = parser.parse_args()
-    with own_stack() as settings:
+    with own_stack() as stack:
+        stack.become_default()
         print(f"{Client().nodes()[0].vmm}, {hardware()}, {options.rounds} rounds\n")
         forks(options.rounds)
-        checkpoints(settings.layout, options.rounds, options.history)
+        checkpoints(stack.layout, options.rounds, options.history)
 
 
 if __name__ == "__main__":

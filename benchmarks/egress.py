@@ -29,14 +29,15 @@ from pathlib import Path
 from cryptography import x509
 from tenacity import retry, stop_after_delay, wait_fixed
 
-from benchmarks.harness import hardware, own_stack
 from benchmarks.namespaces import HERE, Namespace, in_place_of_the_guest, new_namespace
 from skerry import Client
 from skerry.cli.output import print_table
 from skerry_common import certificates, linux
 from skerry_common.certificates import Issuer
-from skerry_common.settings import Settings
+from skerry_common.layout import Layout
 from skerry_stack import status
+from skerry_stack.bench.host import hardware
+from skerry_stack.bench.stacks import own_stack
 
 NODE, UPSTREAM, MITMPROXY_PORT = "11.0.0.1", "11.0.0.10", 8080
 # One site under three names, so that each can have a rule of its own.
@@ -164,11 +165,11 @@ def compare(title: str, rounds: int, sides: Mapping[str, Callable[[], float]]) -
 
 @dataclass(frozen=True)
 class Gateway:
-    settings: Settings
+    layout: Layout
 
     def resident_kib(self) -> int:
         """Its own memory. The kernel takes back the pages of its code whenever it likes."""
-        running = status.read(self.settings.home)
+        running = status.read(self.layout.home)
         assert running is not None
         (pid,) = (service.pid for service in running.services if service.name == "gateway")
         return int(Path(f"/proc/{pid}/status").read_text().partition("RssAnon:")[2].split()[0])
@@ -177,7 +178,7 @@ class Gateway:
     def sandbox(self) -> Iterator[Namespace]:
         with (
             Client().create(allow=ALLOW, secrets="bench", memory_mib=256) as sandbox,
-            in_place_of_the_guest(Namespace(self.settings.layout.namespace(sandbox.id))) as client,
+            in_place_of_the_guest(Namespace(self.layout.namespace(sandbox.id))) as client,
         ):
             yield client
 
@@ -243,11 +244,12 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
         world(Path(folder), options.mitmdump) as beside_mitmproxy,
-        own_stack() as settings,
+        own_stack() as stack,
     ):
+        stack.become_default()
         print(f"{hardware()}, {version}, {rounds} rounds\n")
         Client().secrets.set("bench", os.urandom(20).hex(), hosts=WITH_SECRET)
-        gateway = Gateway(settings)
+        gateway = Gateway(stack.layout)
         idle_cost(gateway)
         with gateway.sandbox() as client:
             memory_over_a_download(gateway, client)

@@ -19,7 +19,6 @@ from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.harness import hardware, own_stack
 from benchmarks.namespaces import Namespace
 from benchmarks.native_agent import in_place_of_the_agent
 from skerry import AsyncClient, AsyncSandbox
@@ -30,6 +29,8 @@ from skerry_dataplane import jobs, processes
 from skerry_dataplane.machine import Machine
 from skerry_guest import wiring
 from skerry_guest.protocol import Connection, Frame, Header
+from skerry_stack.bench.host import hardware
+from skerry_stack.bench.stacks import own_stack
 
 MIB = 1 << 20
 CHUNK = os.urandom(MIB)
@@ -218,8 +219,9 @@ def main() -> None:
     rounds = max(parser.parse_args().rounds, 1)
     # Its agent is behind a network card, which a namespace can stand in for.
     os.environ["SKERRY_VMM"] = "qemu"
-    with own_stack() as settings:
-        asyncio.run(measure(settings.layout, rounds))
+    with own_stack() as stack:
+        stack.become_default()
+        asyncio.run(measure(stack.layout, rounds))
 
 
 if __name__ == "__main__":

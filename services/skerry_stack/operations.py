@@ -91,7 +91,13 @@ def down(*, force: bool) -> None:
                 f"nothing was stopped, as a sandbox would be lost: {cause}; `skerry down --force` "
                 "ends its processes and keeps its disk"
             )
-    if running:
+    stop(layout)
+    _say("Skerry has stopped." if running else f"Skerry was not running from {layout.home}.")
+
+
+def stop(layout: Layout) -> None:
+    """Ends the stack and its VMs at once."""
+    if running := status.read(layout.home):
         _terminate(running.pid)
     # A supervisor sweeps as it stops. One that was killed has not.
     if (layout.home / "lock").exists():
@@ -100,7 +106,6 @@ def down(*, force: bool) -> None:
     else:
         sweep(layout)
     sweep(layout.doctor)
-    _say("Skerry has stopped." if running else f"Skerry was not running from {layout.home}.")
 
 
 def add_node(name: str, output: Path, controller: str | None, credential: str | None) -> None:

@@ -1,7 +1,7 @@
 """A node's parts in one process, with no services between the caller and the VMM.
 
-`skerry doctor` proves a VMM on it, the conformance suite tests both drivers on it, and the
-benchmark measures its baseline on it. It has a pool of its own, so it can run beside a stack.
+`skerry doctor` proves a VMM on it, the conformance suite tests both drivers on it, and
+`skerry bench` measures its baseline on it. It has a pool of its own, so it can run beside a stack.
 """
 
 import asyncio

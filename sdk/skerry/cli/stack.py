@@ -3,6 +3,7 @@
 import shlex
 import sys
 from dataclasses import asdict
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -38,6 +39,46 @@ def doctor(as_json: options.Json = False) -> None:
     else:
         print_table(("ok" if check.ok else "FAILED", check.name, check.detail) for check in checks)
     raise typer.Exit(0 if all(check.ok for check in checks) else 1)
+
+
+class Measure(StrEnum):
+    LATENCY = "latency"
+    HIT_RATE = "hit-rate"
+    BURST = "burst"
+    IDLE = "idle"
+    RECORDS = "records"
+    STARTUP = "startup"
+
+
+def _rate(rate: float) -> float:
+    # Unlike a range of the option's own, this refuses `nan`.
+    if not 0.01 <= rate <= 100:
+        raise typer.BadParameter("it must be from 0.01 to 100")
+    return rate
+
+
+@app.command()
+def bench(
+    only: Annotated[
+        list[Measure] | None,
+        typer.Option(metavar="NAME", help=f"Any of: {', '.join(Measure)}. [default: all]"),
+    ] = None,
+    rounds: Annotated[
+        int, typer.Option(min=1, max=1000, metavar="N", help="How often each side is timed.")
+    ] = 30,
+    rate: Annotated[
+        float,
+        typer.Option(callback=_rate, metavar="PER_SECOND", help="Of creates, for hit-rate."),
+    ] = 1,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE.svg", help="Draw the latencies there.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure creates on this machine, in temporary stacks. A running stack is left alone."""
+    from skerry_stack.bench import run
+
+    run.bench(only or (), rounds, rate, plot, as_json=as_json)
 
 
 @app.command()
