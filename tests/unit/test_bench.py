@@ -52,6 +52,11 @@ def test_the_services_share_is_what_the_vmm_and_the_guest_leave():
     assert (spans.is_hit(MISS), spans.wake_ms(MISS), spans.services_ms(MISS)) == (False, 80, 29)
 
 
+def test_a_claim_that_fell_back_to_a_restore_is_no_hit():
+    spans_of_both = ("claim", "create", 1, 2), ("restore", "create", 2, 9), ("create", "", 0, 9)
+    assert not spans.is_hit(trace_of(*spans_of_both))
+
+
 def test_time_is_not_taken_off_the_services_twice_or_from_outside_the_call():
     trace = trace_of(
         ("create", "the caller's", 0, 100),

@@ -14,7 +14,8 @@ _Path = tuple[tuple[str, str], ...]
 
 
 def is_hit(trace: Trace) -> bool:
-    return any(span.name == "claim" for span in trace.spans)
+    """A claim that fails is followed by a restore."""
+    return {span.name for span in trace.spans} & {"claim", "restore"} == {"claim"}
 
 
 def wake_ms(trace: Trace) -> float:

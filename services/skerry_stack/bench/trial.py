@@ -13,6 +13,7 @@ from skerry_common.installation import Installation
 from skerry_common.layout import Layout
 from skerry_common.settings import Settings
 from skerry_dataplane.vmm.driver import Shape
+from skerry_services.vm.slots import STANDING_SLOTS
 from skerry_stack.bench import usage
 from skerry_stack.bench.sides import Bare, Served
 from skerry_stack.bench.stacks import own_stack, temporary_home
@@ -21,8 +22,6 @@ from skerry_stack.rig import open_rig
 
 T = TypeVar("T")
 
-# What a pool of the default template and shape never goes below.
-STANDING_SLOTS = 2
 # Services put off refilling for up to a second, and are quiet until then.
 _REST_SECONDS = 1.2
 _QUIET_SECONDS = 0.4
