@@ -94,7 +94,7 @@ def test_the_report_says_which_targets_are_missed(capsys):
     assert "Pool hit, beside a bare restore 0.20 At most 0.3 met" in lines
     assert "Pool miss, beside a bare restore 1.20 At most 1.1 MISSED" in lines
     assert "Create call without the wake, pool hit, p50 22.0 ms At most 30 ms met" in lines
-    assert "wake vm 10.0 ms 40.0 ms" in lines
+    assert "· · wake vm 10.0 ms 40.0 ms" in lines
     figures = json.loads(json.dumps(report.as_json(result)))["figures"]
     assert [figure["is_met"] for figure in figures[:2]] == [True, False]
 

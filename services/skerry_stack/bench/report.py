@@ -36,7 +36,7 @@ def print_result(name: str, result: Result) -> None:
     for side, phases in result.phases.items():
         rows = [
             (
-                "  " * phase.depth + phase.name,
+                "· " * phase.depth + phase.name,
                 phase.service,
                 f"{phase.start_ms:.1f} ms",
                 f"{phase.duration_ms:.1f} ms",
