@@ -29,7 +29,7 @@ async def measure(trial: Trial) -> Result:
         ids.append(sandbox.id)
     # Idle guests are never quite still.
     await trial.settle(usage.service_pids)
-    vmms = {pid for id in ids for pid in usage.vmm_pids(layout)[id]}
+    vmms = {pid for id, pids in usage.vmm_pids(layout).items() if id in ids for pid in pids}
 
     def cpu_seconds() -> list[dict[int, float]]:
         groups = usage.service_pids(layout), usage.service_pids(empty.stack.layout), vmms
