@@ -13,7 +13,7 @@ from skerry_common.installation import Installation
 from skerry_common.layout import Layout
 from skerry_common.settings import Settings
 from skerry_dataplane.vmm.driver import Shape
-from skerry_services.vm.slots import STANDING_SLOTS
+from skerry_services.vm.pools import STANDING_SLOTS
 from skerry_stack.bench import usage
 from skerry_stack.bench.sides import Bare, Served
 from skerry_stack.bench.stacks import own_stack, temporary_home
