@@ -1,6 +1,7 @@
 """Goes through the chosen measures, and leaves nothing behind however it ends."""
 
 import asyncio
+import logging
 import os
 import signal
 import sys
@@ -90,6 +91,8 @@ async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:
 
     def stop(number: int) -> None:
         if not received:
+            # A VM that is cut short would otherwise be reported as having failed.
+            logging.disable(logging.WARNING)
             task.cancel()
         received.append(number)
         print("==> Stopping, and removing the stacks", file=sys.stderr, flush=True)
