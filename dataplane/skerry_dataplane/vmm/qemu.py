@@ -34,6 +34,9 @@ from skerry_guest import wiring
 PROGRAM = "qemu-system-x86_64"
 _QMP_SOCKET = "qmp.sock"
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+# The x86-64-v2 level, which current binary wheels and Node expect. Without `arat` the guest does
+# not trust its timer to wake it, and so keeps it ticking while idle.
+_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat"
 _TRANSLATION_CACHE_MIB = 256
 # Memory is a shared file, so a migration that ignores it carries the devices alone.
 _MIGRATION = [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
@@ -47,10 +50,7 @@ class Qemu:
     limits_in_snapshots = ""
     overhead_mib = _TRANSLATION_CACHE_MIB + 256
 
-    # The x86-64-v2 level, which current binary wheels and Node expect.
-    def __init__(
-        self, limits: RateLimits, cpu: str = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand"
-    ) -> None:
+    def __init__(self, limits: RateLimits, cpu: str = _CPU) -> None:
         self._limits = limits
         self._cpu = cpu
         # A distribution's update within a minor release must not strand what is suspended.
