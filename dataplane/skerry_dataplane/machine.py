@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import subprocess
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -43,6 +44,8 @@ class Machine:
         self.freezes = 0
         # It is warm, and no claim of it has succeeded.
         self.is_slot = False
+        # Connected ahead of the next call.
+        self.spare_socket: socket.socket | None = None
         self._pidfd: int | None = None
         self._child: subprocess.Popen[bytes] | None = None
         self._killed_because = ""
@@ -77,6 +80,8 @@ class Machine:
             self.end(cause)
             await asyncio.shield(self.ended)
         self.console.close()
+        if self.spare_socket:
+            self.spare_socket.close()
 
     @asynccontextmanager
     async def operation(self, verb: str, seconds: float = 100) -> AsyncIterator[None]:
@@ -109,8 +114,9 @@ class Machine:
     async def connect(self) -> AsyncIterator[Connection]:
         """Raises `OSError` where another try may work."""
         self.check_alive()
+        sock, self.spare_socket = self.spare_socket, None
         async with asyncio.timeout(_CONNECT_SECONDS):
-            sock = await self.driver.connect(self.jail)
+            sock = sock or await self.driver.connect(self.jail)
         reader, writer = await asyncio.open_connection(sock=sock, limit=256 << 10)
         connection = Connection(reader, writer, _MAX_AGENT_HEADER_BYTES)
         self._connections.add(connection)

@@ -1,6 +1,7 @@
 """A warm slot's machine: restored and exercised ahead of time, and paused until it is claimed."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 
 from skerry_common import telemetry
 from skerry_dataplane import agent
@@ -15,7 +16,12 @@ async def warm_and_pause(machine: Machine) -> None:
     machine.is_slot = True
     async with machine.operation("warm up", _WARM_UP_SECONDS):
         await agent.run_unlisted(machine, "echo; env; exit")
-        await agent.wake(machine, {}, is_warm=True)
+        with ExitStack() as on_failure:
+            # The agent accepts this during the call that follows, and a claim finds it waiting.
+            sock = on_failure.enter_context(await machine.driver.connect(machine.jail))
+            await agent.wake(machine, {}, is_warm=True)
+            machine.spare_socket = sock
+            on_failure.pop_all()
         machine.activity.mark_paused(True)
         await machine.freeze()
 

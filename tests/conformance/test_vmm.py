@@ -61,7 +61,10 @@ class TestOneMachine:
         assert await sh(specimen, "cat /sys/block/vd?/ro") == "0\n1\n0\n0\n0\n0"
 
     async def test_an_idle_guest_stops_its_tick(self, specimen, sh):
-        assert await sh(specimen, "grep -c 'event_handler: *hrtimer_interrupt' /proc/timer_list") == "1"
+        assert (
+            await sh(specimen, "grep -c 'event_handler: *hrtimer_interrupt' /proc/timer_list")
+            == "1"
+        )
 
     async def test_the_vmm_has_no_privilege_and_is_confined(self, specimen):
         process = vmm_process(specimen)
