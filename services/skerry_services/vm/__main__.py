@@ -11,6 +11,7 @@ from skerry_common import serving, tls
 from skerry_common.calling import START_SECONDS, call, dial, dial_controller
 from skerry_common.workers import Workers, call_dataplane, call_volume
 from skerry_services.vm.commands import Commands
+from skerry_services.vm.lanes import Lanes
 from skerry_services.vm.launcher import Launcher
 from skerry_services.vm.link import Link
 from skerry_services.vm.manifests import Manifests, folder_in
@@ -45,11 +46,12 @@ async def main(service: serving.Service) -> None:
     vmm = await call_dataplane(workers.dataplane.GetVmm, dataplane_pb2.GetVmmRequest())
     pool = await call_volume(workers.volume.GetPool, volume_pb2.GetPoolRequest())
     identity = tls.Identity.read(layout.state("vm"))
+    cpus = len(os.sched_getaffinity(0))
     description = Hello(
         node=Node(
             name=identity.node if identity else tls.LOCAL_NODE,
             vmm=vmm.name,
-            vcpus=settings.node_vcpus or len(os.sched_getaffinity(0)),
+            vcpus=settings.node_vcpus or cpus,
             memory_mib=settings.node_memory_mib or default_memory_mib(),
             # Disks are sparse, so even a small pool can start a sandbox of the default size.
             disk_mib=max(pool.size_mib, limits.DEFAULT_DISK_MIB),
@@ -60,13 +62,13 @@ async def main(service: serving.Service) -> None:
         fingerprint=vmm.fingerprint,
     )
     channel = dial_controller(layout, identity)
-    manifests, launcher = Manifests(folder_in(layout)), Launcher(workers, templates)
+    manifests, launcher = Manifests(folder_in(layout)), Launcher(workers, templates, Lanes(cpus))
     slots = Slots(
         manifests,
         launcher,
         Pools(_DEFAULT_KIND, settings.warm_slots, settings.spare_vmms),
         memory_mib=description.node.memory_mib,
-        starts_at_once=max(len(os.sched_getaffinity(0)) // 2, 1),
+        starts_at_once=max(cpus // 2, 1),
     )
     sandboxes = Sandboxes(manifests, workers, launcher, slots)
     commands = Commands(sandboxes, slots, workers)

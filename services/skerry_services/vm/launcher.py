@@ -1,7 +1,6 @@
 """Gives a sandbox a VM: from a slot, a template or a snapshot's memory, or by a cold boot."""
 
 import logging
-from collections.abc import Awaitable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from skerry_common import telemetry
 from skerry_common.calling import call
 from skerry_common.tasks import all_settled
 from skerry_common.workers import Workers, call_dataplane, call_gateway, call_volume
+from skerry_services.vm.lanes import Lanes
 
 if TYPE_CHECKING:
     from skerry.internal.v1.template_pb2_grpc import TemplateServiceAsyncStub
@@ -31,7 +31,10 @@ class Slot:
 
 
 class Launcher:
-    def __init__(self, workers: Workers, templates: "TemplateServiceAsyncStub") -> None:
+    def __init__(
+        self, workers: Workers, templates: "TemplateServiceAsyncStub", lanes: Lanes
+    ) -> None:
+        self._lanes = lanes
         self._workers = workers
         self._templates = templates
 
@@ -128,16 +131,17 @@ class Launcher:
         with telemetry.span("template"):
             return (await _call_template(self._templates.GetBaseSnapshot, request)).snapshot_id
 
-    def _restore(self, command: StartSandbox, snapshot_id: str) -> Awaitable[object]:
+    async def _restore(self, command: StartSandbox, snapshot_id: str) -> None:
         request = dataplane_pb2.RestoreMachineRequest(
             machine_id=command.sandbox_id,
             snapshot_id=snapshot_id,
             env=command.env,
             mounts=[each.mount for each in command.volumes],
         )
-        return call_dataplane(
-            self._workers.dataplane.RestoreMachine, request, timeout_seconds=_RESTORE_SECONDS
-        )
+        async with self._lanes.taken():
+            await call_dataplane(
+                self._workers.dataplane.RestoreMachine, request, timeout_seconds=_RESTORE_SECONDS
+            )
 
     async def _boot(self, command: StartSandbox) -> None:
         guest = await _call_template(self._templates.GetGuest, template_pb2.GetGuestRequest())
