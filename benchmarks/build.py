@@ -11,7 +11,7 @@ from pathlib import Path
 
 from skerry import Client
 from skerry_stack.bench.host import hardware
-from skerry_stack.bench.stacks import own_stack
+from skerry_stack.bench.stacks import NO_POOLS, own_stack
 
 FILES = 500
 REBUILDS = 5
@@ -52,7 +52,7 @@ def measure(client: Client, folder: Path) -> None:
 
 
 def main() -> None:
-    with own_stack() as stack, tempfile.TemporaryDirectory() as folder:
+    with own_stack(**NO_POOLS) as stack, tempfile.TemporaryDirectory() as folder:
         stack.become_default()
         for number in range(FILES):
             Path(folder, f"module_{number}.py").write_text(f"data = '{os.urandom(10_000).hex()}'")

@@ -19,7 +19,7 @@ from skerry import Client, Sandbox
 from skerry.cli.output import print_table
 from skerry_common.layout import MEMORY, Layout
 from skerry_stack.bench.host import hardware
-from skerry_stack.bench.stacks import own_stack
+from skerry_stack.bench.stacks import NO_POOLS, own_stack
 
 CHANGED_MIB = 10
 WRITER = f"""
@@ -168,7 +168,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--history", type=int, default=100)
     options = parser.parse_args()
-    with own_stack() as stack:
+    with own_stack(**NO_POOLS) as stack:
         stack.become_default()
         print(f"{Client().nodes()[0].vmm}, {hardware()}, {options.rounds} rounds\n")
         forks(options.rounds)

@@ -37,7 +37,7 @@ from skerry_common.certificates import Issuer
 from skerry_common.layout import Layout
 from skerry_stack import status
 from skerry_stack.bench.host import hardware
-from skerry_stack.bench.stacks import own_stack
+from skerry_stack.bench.stacks import NO_POOLS, own_stack
 
 NODE, UPSTREAM, MITMPROXY_PORT = "11.0.0.1", "11.0.0.10", 8080
 # One site under three names, so that each can have a rule of its own.
@@ -244,7 +244,7 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
         world(Path(folder), options.mitmdump) as beside_mitmproxy,
-        own_stack() as stack,
+        own_stack(**NO_POOLS) as stack,
     ):
         stack.become_default()
         print(f"{hardware()}, {version}, {rounds} rounds\n")

@@ -30,7 +30,7 @@ from skerry_dataplane.machine import Machine
 from skerry_guest import wiring
 from skerry_guest.protocol import Connection, Frame, Header
 from skerry_stack.bench.host import hardware
-from skerry_stack.bench.stacks import own_stack
+from skerry_stack.bench.stacks import NO_POOLS, own_stack
 
 MIB = 1 << 20
 CHUNK = os.urandom(MIB)
@@ -219,7 +219,7 @@ def main() -> None:
     rounds = max(parser.parse_args().rounds, 1)
     # Its agent is behind a network card, which a namespace can stand in for.
     os.environ["SKERRY_VMM"] = "qemu"
-    with own_stack() as stack:
+    with own_stack(**NO_POOLS) as stack:
         stack.become_default()
         asyncio.run(measure(stack.layout, rounds))
 

@@ -1,6 +1,7 @@
 """Takes back the memory that an idle guest has freed, by filling its balloon for a moment."""
 
 import asyncio
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,7 +23,7 @@ _POLL_SECONDS = 0.1
 async def keep_reclaiming(machines: Machines) -> None:
     """One machine at a time, and each only once for each time that it has grown."""
     lowest_mib: dict[str, int] = {}
-    while isinstance(machines.driver, Ballooning):
+    while isinstance(driver := machines.driver, Ballooning):
         await asyncio.sleep(IDLE_SECONDS / 2)
         lowest_mib = {id: lowest_mib.get(id, 0) for id in machines.running()}
         for id in lowest_mib:
@@ -36,17 +37,15 @@ async def keep_reclaiming(machines: Machines) -> None:
                         activity = machine.activity
                         if activity.idle_seconds >= IDLE_SECONDS and not activity.is_paused:
                             lowest_mib[id] = size_mib
-                            await reclaim(machine)
+                            await _reclaim(machine, driver)
 
 
-async def reclaim(machine: Machine) -> None:
+async def _reclaim(machine: Machine, driver: Ballooning) -> None:
     """The guest fills it with the pages that it freed last, which are those that the node holds.
 
     It also clears each one, so a larger balloon would only add to the next snapshot's work.
     """
-    driver, idle_seconds = machine.driver, machine.activity.idle_seconds
-    if not isinstance(driver, Ballooning):
-        return
+    idle_seconds = machine.activity.idle_seconds
     try:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FILL_SECONDS):
@@ -64,10 +63,5 @@ async def reclaim(machine: Machine) -> None:
 
 
 def _private_mib(machine: Machine) -> int:
-    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in machine.cgroup.pids())
-    return (
-        sum(
-            int(each.partition("RssAnon:")[2].split()[0]) for each in statuses if "RssAnon:" in each
-        )
-        >> 10
-    )
+    status = "".join(Path(f"/proc/{pid}/status").read_text() for pid in machine.cgroup.pids())
+    return sum(map(int, re.findall(r"RssAnon:\s*(\d+)", status))) >> 10

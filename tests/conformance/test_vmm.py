@@ -149,15 +149,20 @@ async def test_a_warm_machine_is_still_until_it_is_claimed(rig, snapshot, unstar
     assert before - 1 < float(guest_time) < time.time() + 1
 
 
-async def test_memory_that_a_guest_has_freed_goes_back_to_the_node(machine, sh):
+async def test_memory_that_a_guest_has_freed_goes_back_to_the_node(rig, machine, sh, monkeypatch):
     def resident_mib():
         return int(fields(vmm_process(machine) / "status")["VmRSS"].split()[0]) >> 10
 
     await sh(machine, "head -c 80M /dev/zero >/dev/shm/large")
     full_mib = resident_mib()
     await sh(machine, "rm /dev/shm/large")
-    await reclaiming.reclaim(machine)
-    await asyncio.to_thread(eventually, lambda: resident_mib() < full_mib - 40)
+    monkeypatch.setattr(reclaiming, "IDLE_SECONDS", 1)
+    watching = asyncio.create_task(reclaiming.keep_reclaiming(rig.machines))
+    try:
+        await asyncio.to_thread(eventually, lambda: resident_mib() < full_mib - 40)
+    finally:
+        watching.cancel()
+        await asyncio.wait([watching])
     again = f"head -c 80M /dev/zero >/dev/shm/large && cat /dev/shm/memory && {COUNT}"
     assert await sh(machine, again) == "in-memory\n1"
 

@@ -21,6 +21,8 @@ from skerry_common.settings import Settings
 from skerry_stack import operations
 from skerry_stack.install import prepare_home
 
+# For a measure that a refill would disturb, or in which a create stands for a whole restore.
+NO_POOLS = {"warm_slots": 0, "spare_vmms": 0}
 _PREFIX = "skerry-bench-"
 # How the user's VMs are built and run. Any other setting could lead to the user's own data.
 _INHERITED = {
