@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -94,7 +94,7 @@ def rebuild(path: Path, parent: Path, ranges: Ranges) -> None:
         partial.unlink(missing_ok=True)
 
 
-def pack(path: Path, ranges: Ranges) -> Iterator[tuple[list[Run], bytes]]:
+def pack(path: Path, ranges: Ranges) -> Generator[tuple[list[Run], bytes], None, None]:
     with _reading(path) as descriptor:
         runs: list[Run] = []
         content: list[bytes] = []

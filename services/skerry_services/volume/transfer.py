@@ -168,7 +168,12 @@ async def _write_layer(
     index: Index = []
     total_bytes = 0
     while pack := await asyncio.to_thread(lambda: next(packs, None)):
-        sha256, size = await objects.put(stem, pack[1])
+        try:
+            sha256, size = await objects.put(stem, pack[1])
+        except BaseException:
+            # No thread is in it now, and its open file would keep btrfs from freeing the snapshot.
+            packs.close()
+            raise
         index.append((sha256, pack[0]))
         total_bytes += size
     sha256, size = await objects.put(stem, json.dumps(index).encode())
