@@ -29,7 +29,9 @@ def _box(stack):
     for checkpoint in stack.client.checkpoints.list():
         stack.client.checkpoints.delete(checkpoint)
     eventually(lambda: not (stack.snapshots() or stack.objects()))
-    assert (stack.sandbox_traces(), list(stack.layout.pool.glob("scratch/*"))) == (before, [])
+    # A snapshot passes through here as it is deleted.
+    eventually(lambda: not any(stack.layout.pool.glob("scratch/*")))
+    assert stack.sandbox_traces() == before
 
 
 @pytest.fixture
@@ -105,6 +107,20 @@ def fill(pool, filler):
     return shutil.disk_usage(pool).free <= 400 << 20
 
 
+@pytest.fixture
+def _room_for_metadata(stack):
+    """A young pool has 8 MiB for it. Once the pool is full, btrfs could not take any more."""
+    folder = stack.layout.pool / "crumbs"
+    folder.mkdir()
+    for number in range(12_000):
+        # Files this small are kept in the metadata.
+        (folder / str(number)).write_bytes(b"x" * 1500)
+    subprocess.run(["btrfs", "filesystem", "sync", folder], check=True)
+    yield
+    shutil.rmtree(folder)
+
+
+@pytest.mark.usefixtures("_room_for_metadata")
 def test_a_full_disk_leaves_the_sandbox_running(stack, box, counter):
     filler, checkpoint = stack.layout.pool / "filler", box.checkpoint()
     # Garbage that was collected meanwhile would make room.
