@@ -93,18 +93,22 @@ def test_a_store_that_fails_leaves_the_sandbox_running_and_the_stack_up(stack, b
     assert box.suspend().state == "suspended"
 
 
+def committed_free_bytes(pool):
+    """On some kernels, space that was taken since the last commit still counts as free."""
+    subprocess.run(["btrfs", "filesystem", "sync", pool], check=True)
+    return shutil.disk_usage(pool).free
+
+
 def fill(pool, filler):
     """Whether it is still full after a commit, which is when btrfs frees what was deleted.
 
     The pool's file is sparse, so the disk under it does not fill up.
     """
-    with filler.open("ab") as file, suppress(OSError):
-        while (spare := shutil.disk_usage(pool).free - (400 << 20)) > 0:
-            step = max(min(spare // 4, 1 << 30), 16 << 20)
-            os.posix_fallocate(file.fileno(), filler.stat().st_size, step)
-    for command in ("filesystem", "subvolume", "filesystem"):
-        subprocess.run(["btrfs", "--quiet", command, "sync", pool], check=True)
-    return shutil.disk_usage(pool).free <= 400 << 20
+    with filler.open("ab") as file:
+        while (spare := committed_free_bytes(pool) - (400 << 20)) > 0:
+            os.posix_fallocate(file.fileno(), filler.stat().st_size, max(spare // 2, 16 << 20))
+    subprocess.run(["btrfs", "--quiet", "subvolume", "sync", pool], check=True)
+    return committed_free_bytes(pool) <= 400 << 20
 
 
 @pytest.fixture
