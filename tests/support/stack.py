@@ -144,6 +144,8 @@ class Stack:
             for pid in pids:
                 with suppress(ProcessLookupError):
                     os.kill(pid, number)
+        # Init may be slow to reap them, and PostgreSQL takes a zombie for a server that still runs.
+        eventually(lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids))
         cgroup.remove_all(self.layout.stack_name)
         namespaces.remove_all(self.layout)
         for line in reversed(Path("/proc/self/mountinfo").read_text().splitlines()):
