@@ -19,6 +19,7 @@ from skerry_services.vm.sandboxes import Sandboxes
 from skerry_services.vm.slots import Slots
 
 _log = logging.getLogger(__name__)
+_Outbox = asyncio.Queue[pb.JoinRequest | None]
 
 
 class Link:
@@ -43,7 +44,7 @@ class Link:
     async def stay_joined(self) -> None:
         """Losing the controller harms no sandbox: the next hello makes up for what it missed."""
         # The queue holds one result per command in flight, and a report or two per machine.
-        outbox: asyncio.Queue[pb.JoinRequest] = asyncio.Queue()
+        outbox: _Outbox = asyncio.Queue()
         hello = pb.Hello(sandboxes=self._sandboxes.reports(), slots=self._slots.reports())
         hello.MergeFrom(self._description)
         outbox.put_nowait(pb.JoinRequest(hello=hello))
@@ -63,12 +64,14 @@ class Link:
             complaint = error.details() or error.code().name
         finally:
             stream.cancel()
+            # gRPC's task that reads the outbox would otherwise wait on it for ever.
+            outbox.put_nowait(None)
         if complaint != self._last_complaint:
             self._last_complaint = complaint
             _log.warning("cannot join the controller: %s", complaint)
         raise errors.UnavailableError(complaint)
 
-    async def _obey(self, command: pb.Command, outbox: asyncio.Queue[pb.JoinRequest]) -> None:
+    async def _obey(self, command: pb.Command, outbox: _Outbox) -> None:
         result, kind = pb.CommandResult(sequence=command.sequence), command.WhichOneof("command")
         with telemetry.collecting() as spans:
             try:
@@ -85,6 +88,6 @@ class Link:
         outbox.put_nowait(pb.JoinRequest(result=result))
 
 
-async def _drain(outbox: asyncio.Queue[pb.JoinRequest]) -> AsyncIterator[pb.JoinRequest]:
-    while True:
-        yield await outbox.get()
+async def _drain(outbox: _Outbox) -> AsyncIterator[pb.JoinRequest]:
+    while (request := await outbox.get()) is not None:
+        yield request
