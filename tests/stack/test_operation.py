@@ -193,9 +193,9 @@ def test_each_service_can_call_only_those_that_it_needs(stack):
                 "group": uid,
                 "extra_groups": [int(gid) for gid in fields["Groups"].split()],
             }
-            line = "for path; do test -w $path && basename $(dirname $path); done"
+            line = "for path; do if test -w $path; then basename $(dirname $path); fi; done"
             probe = subprocess.run(
-                ["sh", "-c", line, "sh", *sockets], capture_output=True, **identity
+                ["sh", "-c", line, "sh", *sockets], check=True, capture_output=True, **identity
             )
             reachable[role.name] = set(probe.stdout.decode().split()) - set(role.serves)
     assert reachable == {
