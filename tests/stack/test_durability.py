@@ -93,9 +93,13 @@ def test_a_store_that_fails_leaves_the_sandbox_running_and_the_stack_up(stack, b
     assert box.suspend().state == "suspended"
 
 
+def commit(pool):
+    subprocess.run(["btrfs", "filesystem", "sync", pool], check=True)
+
+
 def committed_free_bytes(pool):
     """On some kernels, space that was taken since the last commit still counts as free."""
-    subprocess.run(["btrfs", "filesystem", "sync", pool], check=True)
+    commit(pool)
     return shutil.disk_usage(pool).free
 
 
@@ -119,7 +123,7 @@ def _room_for_metadata(stack):
     for number in range(12_000):
         # Files this small are kept in the metadata.
         (folder / str(number)).write_bytes(b"x" * 1500)
-    subprocess.run(["btrfs", "filesystem", "sync", folder], check=True)
+    commit(stack.layout.pool)
     yield
     shutil.rmtree(folder)
 
@@ -139,7 +143,7 @@ def test_a_full_disk_leaves_the_sandbox_running(stack, box, counter):
         counter.step(box)
     finally:
         filler.unlink()
-        subprocess.run(["btrfs", "filesystem", "sync", stack.layout.pool], check=True)
+        commit(stack.layout.pool)
 
 
 @pytest.mark.parametrize(
