@@ -1,3 +1,4 @@
+import asyncio
 from functools import partial
 
 import grpc
@@ -12,11 +13,12 @@ from skerry_common.interceptor import Context
 from skerry_common.workers import call_volume
 from skerry_dataplane import file_servicer, port_servicer, process_servicer, reclaiming
 from skerry_dataplane.machines import Machines
+from skerry_dataplane.metrics import Metrics
 from skerry_dataplane.servicer import DataplaneServicer
 from skerry_dataplane.vmm import create_driver
 
 
-async def only_the_api(context: Context) -> None:
+async def only_the_api(context: Context, method: str) -> None:
     """Every node holds a certificate from the same authority, and none may enter another's VMs."""
     if tls.peer_name(context) != tls.API:
         raise PermissionDeniedError("only the API may call a data plane")
@@ -34,7 +36,10 @@ async def main(service: serving.Service) -> None:
         )
     await machines.adopt()
 
+    metrics = Metrics(machines)
+
     def guests(server: grpc.aio.Server) -> None:
+        metrics.register(server)
         for module in (process_servicer, file_servicer, port_servicer):
             module.register(machines, server)
 
@@ -47,7 +52,7 @@ async def main(service: serving.Service) -> None:
         "dataplane", partial(add_DataplaneServiceServicer_to_server, servicer)
     )
     await service.ready()
-    await reclaiming.keep_reclaiming(machines)
+    await asyncio.gather(reclaiming.keep_reclaiming(machines), metrics.keep_sampling())
 
 
 serving.run("dataplane", main)

@@ -1,6 +1,7 @@
 """Between the agent's frames about files and the public messages. A frame is hostile."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -11,10 +12,11 @@ from skerry._tree_order import TreeOrder
 from skerry.v1 import file_pb2 as pb
 from skerry_dataplane.calls import REFUSALS, number
 from skerry_guest.protocol import Frame, Header, ProtocolError
-from skerry_guest.stepping import Batch, unpack
+from skerry_guest.stepping import MAX_ATTRIBUTES_BYTES, Batch, unpack
 
 REFUSALS.update(
     FILE_NOT_FOUND=errors.NotFoundError,
+    WATCH_NOT_FOUND=errors.NotFoundError,
     FILE_EXISTS=errors.AlreadyExistsError,
     FILE_ACCESS_DENIED=errors.PermissionDeniedError,
     NOT_A_FILE=errors.FailedPreconditionError,
@@ -69,6 +71,19 @@ def events_of(frame: Frame) -> list[pb.FileEvent]:
         )
         for item in unpack(frame)[0]
     ]
+
+
+def watch_of(frame: Frame) -> pb.Watch:
+    return pb.Watch(
+        id=text(frame.header, "watch"),
+        path=text(frame.header, "path"),
+        events=events_of(frame),
+        has_more=frame.header.get("has_more") is True,
+    )
+
+
+def attributes_bytes(attributes: Mapping[str, str]) -> int:
+    return sum(len(f"{name}{value}".encode()) for name, value in attributes.items())
 
 
 def download_of(frame: Frame, order: TreeOrder) -> pb.DownloadFilesResponse:
@@ -135,21 +150,40 @@ def _file(item: Header) -> pb.FileInfo:
         size_bytes=number(Frame(item), "size", below=2**63),
         owner=text(item, "owner"),
         group=text(item, "group"),
+        uid=number(Frame(item), "uid", below=2**32),
+        gid=number(Frame(item), "gid", below=2**32),
+        access_time=_time(item, "accessed_ns"),
+        change_time=_time(item, "changed_ns"),
+        resolved_path=text(item, "resolved_path"),
+        resolved_type=_choice(item, "resolved_type", _TYPES)
+        if "resolved_type" in item
+        else pb.FILE_TYPE_UNSPECIFIED,
+        attributes=_attributes(item),
     )
 
 
-def _outline(item: Header) -> dict[str, Any]:
-    modified_ns = item.get("modified_ns")
-    if type(modified_ns) is not int:
+def _attributes(item: Header) -> dict[str, str]:
+    found = item.get("attributes", {})
+    if isinstance(found, dict) and all(isinstance(value, str) for value in found.values()):
+        with suppress(UnicodeError):
+            if attributes_bytes(found) <= MAX_ATTRIBUTES_BYTES:
+                return found
+    raise ProtocolError("its attributes are not a little text")
+
+
+def _time(item: Header, name: str) -> Timestamp:
+    if type(time_ns := item.get(name)) is not int:
         raise ProtocolError("its time is not a number")
-    seconds, nanos = divmod(modified_ns, 10**9)
+    seconds, nanos = divmod(time_ns, 10**9)
+    return Timestamp(seconds=max(_FIRST_SECOND, min(seconds, _LAST_SECOND)), nanos=nanos)
+
+
+def _outline(item: Header) -> dict[str, Any]:
     return {
         "path": text(item, "path"),
         "type": _choice(item, "type", _TYPES),
         "mode": number(Frame(item), "mode", below=0o10000),
-        "modify_time": Timestamp(
-            seconds=max(_FIRST_SECOND, min(seconds, _LAST_SECOND)), nanos=nanos
-        ),
+        "modify_time": _time(item, "modified_ns"),
         "link_target": text(item, "target"),
     }
 

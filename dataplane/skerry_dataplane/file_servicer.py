@@ -20,10 +20,12 @@ from skerry_common.interceptor import Context, ends_with_caller
 from skerry_dataplane import file_frames, jobs
 from skerry_dataplane.machines import Machines
 from skerry_guest.protocol import MAX_PAYLOAD_BYTES, Frame
+from skerry_guest.stepping import MAX_ATTRIBUTES_BYTES
 
 Part = TypeVar("Part", pb.WriteFileRequest, pb.UploadFilesRequest)
 
 _MAX_OFFSET = 2**61
+_MAX_ATTRIBUTE_NAME_LENGTH = 250
 _TRANSFERS = ("read", "write", "upload", "download")
 # However fast a guest says that nothing has changed, it cannot keep this process busy.
 _QUIET_PAUSE_SECONDS = 0.02
@@ -56,7 +58,8 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
         request = await _next(request_iterator)
         if request.path.endswith("/"):
             raise InvalidArgumentError(f"{quoted(request.path)} ends in a slash; name a file")
-        async with self._job(request, "write", mode=_mode(request)) as (job, _):
+        options = {"mode": _mode(request), "attributes": _attributes(request)}
+        async with self._job(request, "write", **options) as (job, _):
             await context.send_initial_metadata([ACCEPTED])
             while True:
                 data = request.data
@@ -107,6 +110,16 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
             return file_frames.file_of(answer)
 
     @ends_with_caller
+    async def UpdateFile(self, request: pb.UpdateFileRequest, context: Context) -> pb.FileInfo:
+        uid = request.uid if request.HasField("uid") else None
+        gid = request.gid if request.HasField("gid") else None
+        async with self._job(request, "update", mode=_mode(request), uid=uid, gid=gid) as (
+            _,
+            answer,
+        ):
+            return file_frames.file_of(answer)
+
+    @ends_with_caller
     async def RemoveFile(self, request: pb.RemoveFileRequest, context: Context) -> Empty:
         if not _paths.name_of(request.path) and request.path:
             raise InvalidArgumentError(f"{quoted(request.path)} cannot be removed by that name")
@@ -127,11 +140,28 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
                         await asyncio.sleep(_QUIET_PAUSE_SECONDS)
 
     @ends_with_caller
+    async def CreateWatch(self, request: pb.WatchFilesRequest, context: Context) -> pb.Watch:
+        # A poll names no root, and so would look for new folders outside it.
+        if request.root:
+            raise InvalidArgumentError("a watch that is polled cannot have a root; use WatchFiles")
+        async with self._job(request, "collect", recursive=request.recursive) as (_, answer):
+            return file_frames.watch_of(answer)
+
+    @ends_with_caller
+    async def PollWatch(self, request: pb.PollWatchRequest, context: Context) -> pb.Watch:
+        as_root = pb.MakeFolderRequest(
+            sandbox=request.sandbox, path="/", request_id=request.request_id
+        )
+        options = {"watch": ids.checked(request.watch), "end": request.end}
+        async with self._job(as_root, "poll", **options) as (_, answer):
+            return file_frames.watch_of(answer)
+
+    @ends_with_caller
     async def UploadFiles(
         self, request_iterator: AsyncIterator[pb.UploadFilesRequest], context: Context
     ) -> Empty:
         request, order = await _next(request_iterator), TreeOrder()
-        async with self._job(request, "upload", override=request.override_permissions) as (job, _):
+        async with self._job(request, "upload") as (job, _):
             await context.send_initial_metadata([ACCEPTED])
             while True:
                 _check_pieces(request, order)
@@ -162,7 +192,9 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
             "work": work,
             "path": _path("path", request.path),
             "cwd": request.cwd and _path("cwd", request.cwd),
+            "root": request.root and _path("root", request.root),
             "user": request.user,
+            "override": request.override_permissions,
             "options": options,
         }
         validation.check_request_id(request_id := getattr(request, "request_id", ""))
@@ -192,7 +224,17 @@ def _path(field: str, text: str) -> str:
     return path
 
 
-def _mode(request: pb.WriteFileRequest | pb.MakeFolderRequest) -> int | None:
+def _attributes(request: pb.WriteFileRequest) -> dict[str, str]:
+    size = file_frames.attributes_bytes(request.attributes)
+    validation.check_size("attributes", size, MAX_ATTRIBUTES_BYTES)
+    for name in request.attributes:
+        validation.check_text("an attribute's name", name, _MAX_ATTRIBUTE_NAME_LENGTH)
+        if not name:
+            raise InvalidArgumentError("an attribute has an empty name; give it one")
+    return dict(request.attributes)
+
+
+def _mode(request: pb.WriteFileRequest | pb.MakeFolderRequest | pb.UpdateFileRequest) -> int | None:
     validation.check_range("mode", request.mode, 0, 0o7777)
     return request.mode if request.HasField("mode") else None
 

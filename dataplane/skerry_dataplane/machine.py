@@ -46,6 +46,7 @@ class Machine:
         self.is_slot = False
         # Connected ahead of the next call.
         self.spare_socket: socket.socket | None = None
+        self.pid = 0
         self._pidfd: int | None = None
         self._child: subprocess.Popen[bytes] | None = None
         self._killed_because = ""
@@ -63,7 +64,7 @@ class Machine:
             await self.driver.wait_until_started(self.jail)
 
     def watch(self, pid: int) -> None:
-        self._pidfd = os.pidfd_open(pid)
+        self.pid, self._pidfd = pid, os.pidfd_open(pid)
         asyncio.get_running_loop().add_reader(self._pidfd, self._on_exit, self._pidfd)
 
     async def freeze(self) -> None:

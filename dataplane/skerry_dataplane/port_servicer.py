@@ -42,7 +42,8 @@ class PortServicer(port_pb2_grpc.PortServiceServicer):
         first = await anext(requests, pb.ConnectPortRequest())
         validation.check_range("port", first.port, 1, MAX_PORT)
         machine = self._machines.get(first.sandbox)
-        opening = opened(machine, Frame({"call": "connect", "port": first.port}))
+        header = {"call": "connect", "port": first.port, "skip_loopback": first.skip_loopback}
+        opening = opened(machine, Frame(header))
         with machine.activity.in_use(), self._counted(machine.id), explaining(machine):
             async with opening as (connection, _):
                 await context.send_initial_metadata([ACCEPTED])

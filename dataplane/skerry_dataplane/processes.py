@@ -144,13 +144,15 @@ async def resize(machine: Machine, process: str, size: tuple[int, int]) -> None:
 def parse_process(frame: Frame) -> pb.Process:
     header = frame.header
     argv, size, exit = header.get("argv"), header.get("terminal"), header.get("exit")
-    if not isinstance(argv, list):
-        raise ProtocolError("its argv is not a list")
+    env = header.get("env", [])
+    if not (isinstance(argv, list) and isinstance(env, list)):
+        raise ProtocolError("its argv or its env is not a list")
     process = pb.Process(
         id=_id(header.get("process")),
         name=_text(header.get("name")),
         pid=number(frame, "pid", below=2**31),
         argv=map(_text, argv),
+        env=dict(_text(each).partition("=")[::2] for each in env),
         user=_text(header.get("user")),
         cwd=_text(header.get("cwd")),
         detached=header.get("detached") is True,

@@ -73,10 +73,12 @@ class Connection:
                 return await self._tunnel(destination)
             except Refusal as refusal:
                 # Its request will be refused for the same cause, with a page that gives it.
-                if isinstance(refusal, UpstreamError) or not can_explain:
+                if isinstance(refusal, UpstreamError) or sandbox.resets_refused or not can_explain:
                     raise
         elif not can_explain:
             raise self._unreadable()
+        elif sandbox.resets_refused and self._opening.speech == Speech.TLS:
+            sandbox.policy.judge_handshake(self._opening)
         self._hang_up()
         return await self._serve_http()
 
@@ -131,7 +133,8 @@ class Connection:
         # Plain HTTP names its host anew in each request, so any of them may be to a secret's.
         has_secret = opening.speech == Speech.HTTP and bool(sandbox.wallet.names)
         if opening.name:
-            has_secret = sandbox.wallet.concerns(opening.name, opening.port)
+            has_rule = sandbox.header_rules.host_for(opening.name) is not None
+            has_secret = has_rule or sandbox.wallet.concerns(opening.name, opening.port)
         return sandbox.policy.tunnel(opening, has_secret)
 
     def _still_tunnels(self, line: Line) -> bool:

@@ -131,6 +131,14 @@ class Policy:
         unread = (Destination(rule, name, port) for rule in rules if rule.mode != Mode.HTTP)
         return direct or next(unread, None)
 
+    def judge_handshake(self, opening: Opening) -> None:
+        """Raises if no request on the connection could be allowed."""
+        name, port = opening.name, opening.port
+        if rule := self._denies(name, port):
+            raise _denied(rule)
+        if not (self.by_address(opening) or (name and _covering(self._allow, name, port))):
+            raise _unmatched(_spell(name, port)) if name else self.refusal(opening)
+
     def judge_request(self, opening: Opening, name: str, action: Action) -> Destination:
         """`name` is empty in a request to a bare address."""
         port = opening.port

@@ -9,6 +9,7 @@ from ipaddress import IPv4Address
 from skerry.v1.audit_pb2 import AuditRecord
 from skerry_common.rules import Rule
 from skerry_gateway import limits
+from skerry_gateway.header_rules import HeaderRules
 from skerry_gateway.policy import Policy
 from skerry_gateway.refusal import Refusal
 from skerry_gateway.secrets import Secret, Wallet
@@ -23,6 +24,8 @@ class Sandbox:
         self.id = id
         self.version = 0
         self.policy = Policy()
+        self.header_rules = HeaderRules()
+        self.resets_refused = False
         self.wallet = Wallet()
         self.share = Share()
         self.connections = 0

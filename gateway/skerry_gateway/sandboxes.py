@@ -17,6 +17,7 @@ from skerry.internal.v1.gateway_pb2 import Egress
 from skerry_common import files, ids, rules
 from skerry_gateway.connection import Commons
 from skerry_gateway.doors import Doors
+from skerry_gateway.header_rules import HeaderRules
 from skerry_gateway.policy import Policy
 from skerry_gateway.sandbox import Sandbox
 from skerry_gateway.spool import Spool
@@ -86,9 +87,11 @@ class Sandboxes:
             rules.parse(egress.policy.allow, rules.Use.ALLOW),
             rules.parse(egress.policy.deny, rules.Use.DENY),
         )
+        header_rules = HeaderRules(egress.policy.headers)
         sandbox = self._by_id.get(id) or self._by_id.setdefault(id, Sandbox(id, self._spool))
         sandbox.version, sandbox.policy = egress.version, policy
-        sandbox.wallet.attach(egress.secrets)
+        sandbox.header_rules, sandbox.resets_refused = header_rules, egress.policy.reset_refused
+        sandbox.wallet.attach(egress.secrets, header_rules.bindings)
         sandbox.review()
         if egress.secrets:
             self._commons.leases.renew_soon()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -21,6 +21,7 @@ class Secret:
     name: str
     bindings: tuple[Rule, ...]
     is_limited: bool
+    # Empty in one that is unbound, whose `header_value` is its bare value.
     header: bytes
     header_value: bytes = field(repr=False)
     # The forms in which an upstream may echo it.
@@ -28,7 +29,11 @@ class Secret:
 
     @classmethod
     def from_message(cls, message: Lease.Secret) -> Self:
-        header, value = headers.fill(message.header, message.value)
+        header, value = (
+            headers.fill(message.header, message.value)
+            if message.header
+            else (b"", message.value.encode())
+        )
         return cls(
             id=message.id,
             version=message.version,
@@ -39,6 +44,10 @@ class Secret:
             header_value=value,
             needles=redaction.needles(message.value, value),
         )
+
+    @property
+    def is_unbound(self) -> bool:
+        return not self.header
 
     def is_bound_to(self, name: str, port: int) -> bool:
         return any(rule.covers_name(name) and rule.covers_port(port) for rule in self.bindings)
@@ -60,6 +69,7 @@ class Wallet:
         # Until the first lease, the hosts that the secrets are for are not known either.
         self._is_known = True
         self._expiry = 0.0
+        self._bindings: Mapping[str, tuple[Rule, ...]] = {}
 
     @property
     def is_live(self) -> bool:
@@ -69,17 +79,25 @@ class Wallet:
         while not self.settled.is_set():
             await self.settled.wait()
 
-    def attach(self, names: Iterable[str]) -> None:
-        earlier, self.names = self.names, tuple(names)
-        self.held = tuple(secret for secret in self.held if secret.name in self.names)
+    def attach(self, names: Iterable[str], bindings: Mapping[str, tuple[Rule, ...]]) -> None:
+        """`bindings` are where the header rules send the secrets that are unbound."""
+        earlier, self.names, self._bindings = self.names, tuple(names), bindings
+        self._hold(self.held)
         self._is_known = not self.names or (self._is_known and set(self.names) <= set(earlier))
         self.settled.set()
         if self.names:
             self.settled = asyncio.Event()
 
     def renew(self, secrets: Iterable[Secret], expiry: float) -> None:
-        self.held = tuple(secret for secret in secrets if secret.name in self.names)
+        self._hold(secrets)
         self._is_known, self._expiry = True, expiry
+
+    def _hold(self, secrets: Iterable[Secret]) -> None:
+        self.held = tuple(
+            replace(each, bindings=self._bindings.get(each.name, ())) if each.is_unbound else each
+            for each in secrets
+            if each.name in self.names
+        )
 
     def forget_values(self) -> None:
         self.held = tuple(
@@ -123,7 +141,7 @@ def choose(
     """One secret for each header: the one whose placeholder the request has, or else the first."""
     chosen: dict[bytes, tuple[Secret, Rule]] = {}
     for secret in bound:
-        if rule := secret.binding_for(name, port, action):
+        if not secret.is_unbound and (rule := secret.binding_for(name, port, action)):
             header, placeholder = secret.header.lower(), headers.placeholder(secret.name).encode()
             if header not in chosen or any(
                 key.lower() == header and placeholder in value.split() for key, value in sent

@@ -9,6 +9,8 @@ STEPS_AHEAD = 4
 # A job is dropped when its node has said nothing of it for this long.
 KEPT_SECONDS = 90
 BATCH_ITEMS = 1000
+# The names and values of one file's extended attributes.
+MAX_ATTRIBUTES_BYTES = 4096
 
 
 class Batch:

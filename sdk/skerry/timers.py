@@ -16,7 +16,8 @@ class Idle:
     """How long a sandbox may go without activity before each step, and how long it may live at all.
 
     A command counts as activity while a caller is attached to it, or with `count_detached` while
-    it runs. A command wakes a sleeping sandbox, unless `manual_wake` is set.
+    it runs. A command wakes a sleeping sandbox, unless `manual_wake` is set. One that has been
+    suspended for `keep_suspended` is deleted.
     """
 
     pause_after: float = 0
@@ -25,6 +26,7 @@ class Idle:
     lifetime: float = 0
     count_detached: bool = False
     manual_wake: bool = False
+    keep_suspended: float = 0
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from skerry_common.tasks import in_background
 
 T = TypeVar("T")
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-# Raises unless the caller may use this server.
-Guard: TypeAlias = "Callable[[Context], Awaitable[None]]"
+# Raises unless the caller may use the method, which is given as `PACKAGE.SERVICE/METHOD`.
+Guard: TypeAlias = "Callable[[Context, str], Awaitable[None]]"
 
 _log = logging.getLogger(__name__)
 _CANCELS = 4
@@ -84,7 +84,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
         async def work(request: object, context: Context) -> object:
             with telemetry.span(name, metadata), explaining_failures():
                 if self._guard:
-                    await self._guard(context)
+                    await self._guard(context, name)
                 return await method(request, context)
 
         async def serve(request: object, context: Context) -> object:
@@ -107,7 +107,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
             try:
                 with telemetry.span(name, metadata), explaining_failures():
                     if self._guard:
-                        await self._guard(context)
+                        await self._guard(context, name)
                     async with aclosing(method(request, context)) as responses:
                         await _write_all(responses, context)
             except SkerryError as error:

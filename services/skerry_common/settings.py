@@ -32,6 +32,11 @@ def split_address(address: str) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
+def reachable(listen: str) -> str:
+    host, _, port = listen.rpartition(":")
+    return f"{ {'0.0.0.0': '127.0.0.1', '[::]': '[::1]'}.get(host, host) }:{port}"
+
+
 def _address(text: str) -> str:
     split_address(text)
     return text
@@ -190,6 +195,11 @@ class Settings(BaseSettings):
         if self.credential_listen or not self.controller_listen:
             return self.controller_listen and self.credential_listen
         return _above(self.controller_listen, 2)
+
+    @property
+    def api_address(self) -> str:
+        """Where a client on this machine finds the API."""
+        return reachable(self.api_listen)
 
     @property
     def http_address(self) -> str:

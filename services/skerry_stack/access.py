@@ -6,14 +6,12 @@ import os
 from skerry import config
 from skerry_common import files
 from skerry_common.layout import Layout
-from skerry_common.settings import split_address
+from skerry_common.settings import reachable
 from skerry_store import keys
 
 
 def client_url(listen: str) -> str:
-    host, port = split_address(listen)
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{reachable(listen)}"
 
 
 def publish(layout: Layout, url: str) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
 
+from skerry.errors import AbortedError
 from skerry.v1 import template_pb2
 from skerry_common import ids
 from skerry_store.database import Database
@@ -20,6 +21,8 @@ class Build:
     template: str
     failure: str
     failure_output: str
+    failure_reason: str
+    failure_line: int
     create_time: datetime
     end_time: datetime | None
 
@@ -41,6 +44,22 @@ async def insert(transaction: Database, project_id: str, name: str, request_id: 
     query = "INSERT INTO builds (id, project_id, name, request_id) VALUES ($1, $2, $3, $4)"
     values = (ids.new(ID_PREFIX), project_id, name, request_id or None)
     return Build(**(await transaction.rows(f"{query} RETURNING {_COLUMNS}", *values))[0])
+
+
+async def mark_waiting(transaction: Database, id: str, draft: bytes) -> Build:
+    query = "UPDATE builds SET state = 'waiting', draft = $2 WHERE id = $1"
+    return Build(**(await transaction.rows(f"{query} RETURNING {_COLUMNS}", id, draft))[0])
+
+
+async def read_draft(database: Database, id: str) -> bytes | None:
+    return (await database.row("SELECT draft FROM builds WHERE id = $1", id) or {}).get("draft")
+
+
+async def mark_begun(transaction: Database, id: str) -> Build:
+    query = "UPDATE builds SET state = 'running', alive_time = now() WHERE state = 'waiting'"
+    if row := await transaction.row(f"{query} AND id = $1 RETURNING {_COLUMNS}", id):
+        return Build(**row)
+    raise AbortedError("the build was cancelled")
 
 
 async def running(transaction: Database, project_id: str) -> list[Build]:
@@ -81,8 +100,11 @@ async def mark_succeeded(transaction: Database, id: str, template: str) -> bool:
     return await _end(transaction, id, "succeeded", template=template)
 
 
-async def mark_failed(database: Database, id: str, failure: str, output: str = "") -> None:
-    await _end(database, id, "failed", failure=failure, output=output)
+async def mark_failed(
+    database: Database, id: str, failure: str, output: str = "", reason: str = "", line: int = 0
+) -> None:
+    details = {"failure_output": output, "failure_reason": reason, "failure_line": line}
+    await _end(database, id, "failed", failure=failure, **details)
 
 
 async def mark_cancelled(database: Database, id: str) -> None:
@@ -112,10 +134,15 @@ async def trim_log(database: Database, id: str, through: int) -> None:
     )
 
 
-async def read_log(database: Database, id: str, after: int, limit: int) -> list[tuple[int, str]]:
+async def read_log(
+    database: Database, id: str, after: int, limit: int
+) -> list[template_pb2.BuildEvent]:
     query = "SELECT * FROM build_logs WHERE build_id = $1 AND sequence > $2 ORDER BY sequence"
     rows = await database.rows(f"{query} LIMIT $3", id, after, limit)
-    return [(row["sequence"], row["text"]) for row in rows]
+    return [
+        template_pb2.BuildEvent(sequence=row["sequence"], log=row["text"], time=row["time"])
+        for row in rows
+    ]
 
 
 async def use_step(database: Database, project_id: str, key: str) -> Step | None:
@@ -160,16 +187,14 @@ async def expire(database: Database, *, builds_kept: int, steps_kept: int, step_
     )
 
 
-async def _end(
-    database: Database, id: str, state: str, template: str = "", failure: str = "", output: str = ""
-) -> bool:
+async def _end(database: Database, id: str, state: str, **outcome: object) -> bool:
+    terms = "".join(f", {column} = ${n}" for n, column in enumerate(outcome, start=3))
     rows = await database.rows(
-        """
-        UPDATE builds SET state = $2, template = $3, failure = $4, failure_output = $5,
-            end_time = clock_timestamp()
-        WHERE id = $1 AND state = 'running' RETURNING 1
+        f"""
+        UPDATE builds SET state = $2, end_time = clock_timestamp(){terms}
+        WHERE id = $1 AND state IN ('waiting', 'running') RETURNING 1
         """,
-        *(id, state, template, failure, output),
+        *(id, state, *outcome.values()),
     )
     return bool(rows)
 

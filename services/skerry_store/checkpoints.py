@@ -63,13 +63,13 @@ async def find(
 
 
 async def page(
-    database: Database, caller: Caller, sandbox_id: str | None, after: str, limit: int
+    database: Database, caller: Caller, sandbox_id: str | None, name: str, after: str, limit: int
 ) -> list[Checkpoint]:
     """Newest first. `after` is the position of the last one seen, which may be deleted by now."""
     condition = f"""project_id = $1 AND sandbox_id = coalesce($2, sandbox_id)
-        AND ($3 = '' OR {_POSITION} < $3 COLLATE "C")
+        AND $5 IN ('', name) AND ($3 = '' OR {_POSITION} < $3 COLLATE "C")
         ORDER BY create_time DESC, c.id COLLATE "C" DESC LIMIT $4"""
-    return await _select(database, condition, caller.project_id, sandbox_id, after, limit)
+    return await _select(database, condition, caller.project_id, sandbox_id, after, limit, name)
 
 
 _POSITION = "to_char(create_time AT TIME ZONE 'UTC', 'YYYYMMDDHH24MISSUS-') || c.id"
@@ -82,6 +82,11 @@ def position(checkpoint: checkpoint_pb2.Checkpoint) -> str:
 async def latest(database: Database, sandbox_id: str, *, full: bool) -> Checkpoint | None:
     condition = "sandbox_id = $1 AND NOT (disk_only AND $2) ORDER BY create_time DESC LIMIT 1"
     return next(iter(await _select(database, condition, sandbox_id, full)), None)
+
+
+async def mark_unnamed(transaction: Database, project_id: str, name: str) -> None:
+    query = "UPDATE checkpoints SET name = NULL WHERE project_id = $1 AND name = $2"
+    await transaction.rows(query, project_id, name)
 
 
 async def delete(transaction: Database, id: str) -> None:

@@ -18,6 +18,7 @@ class Arguments:
     # Set by a timer: it is done only if the sandbox has been idle for this long.
     idle_seconds: int = 0
     name: str | None = None
+    takes_name: bool = False
     disk_only: bool = False
     scheduled: bool = False
     cold_boot: bool = False

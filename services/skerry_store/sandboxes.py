@@ -1,7 +1,7 @@
 """Sandboxes: reads, and one named function for each change."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,11 +9,12 @@ import asyncpg
 
 from skerry.errors import NotFoundError, SkerryError
 from skerry.internal.v1.controller_pb2 import OfferSlotResponse
+from skerry.v1.sandbox_pb2 import Policy
 from skerry_common import ids
 from skerry_store.database import Database
 from skerry_store.keys import Caller
 from skerry_store.lifecycle import TRANSITIONS, Event, State
-from skerry_store.timers import Timers, Times
+from skerry_store.timers import Timers, Times, deadline_of_run
 from skerry_store.volumes import Mount
 
 ID_PREFIX = ids.SANDBOX_PREFIX
@@ -39,6 +40,14 @@ class Spec:
     cwd: str = ""
     template_version: str | None = None
     volumes: Sequence[Mount] = ()
+    headers: list[dict[str, str]] = field(default_factory=list)
+    reset_refused: bool = False
+    ingress: dict[str, Any] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(**{name: getattr(self, name) for name in Policy.DESCRIPTOR.fields_by_name})
 
 
 @dataclass(frozen=True)
@@ -64,11 +73,18 @@ class Sandbox:
     active_time: datetime
     disk_checkpoint_time: datetime
     full_checkpoint_time: datetime
+    state_time: datetime
+    deadline_time: datetime | None
+
+    @property
+    def is_disk_only(self) -> bool:
+        return self.state == State.SUSPENDED and self.memory_snapshot is None
 
     @property
     def times(self) -> Times:
+        checkpoints = self.disk_checkpoint_time, self.full_checkpoint_time
         return Times(
-            self.create_time, self.active_time, self.disk_checkpoint_time, self.full_checkpoint_time
+            self.create_time, self.active_time, *checkpoints, self.state_time, self.deadline_time
         )
 
 
@@ -81,21 +97,18 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Route:
-    """The little that relaying a call needs to know."""
+class Filter:
+    """What is empty selects all."""
 
-    id: str
-    state: str
-    failure: str | None
-    node: str | None
-    dataplane_address: str | None
-    wakes: bool
-    user: str
-    cwd: str
+    labels: dict[str, str]
+    states: list[str]
+    source: str
+    created_since: datetime | None
+    oldest_first: bool
 
 
-_SPEC = [field.name for field in fields(Spec)]
-_REST = [field.name for field in fields(Sandbox) if field.name != "spec"]
+_SPEC = [each.name for each in fields(Spec)]
+_REST = [each.name for each in fields(Sandbox) if each.name != "spec"]
 _COLUMNS = ", ".join(f'"{column}"' for column in _SPEC + _REST)
 _GONE = {"is_resident": False, **asdict(Heads())}
 
@@ -143,19 +156,7 @@ async def get(database: Database, id: str) -> Sandbox:
 
 
 async def find(database: Database, caller: Caller, id_or_name: str) -> Sandbox | None:
-    return await _first(database, _named(id_or_name), caller.project_id, id_or_name)
-
-
-async def find_route(database: Database, project_id: str, id_or_name: str) -> Route | None:
-    row = await database.row(
-        f"""
-        SELECT id, state, failure, node, timers -> 'manual_wake' IS DISTINCT FROM 'true' AS wakes,
-            "user", cwd, (SELECT dataplane_address FROM nodes WHERE nodes.name = node)
-        FROM sandboxes WHERE {_named(id_or_name)}
-        """,
-        *(project_id, id_or_name),
-    )
-    return Route(**row) if row else None
+    return await _first(database, named(id_or_name), caller.project_id, id_or_name)
 
 
 async def created_by(database: Database, caller: Caller, request_id: str) -> Sandbox | None:
@@ -171,22 +172,26 @@ async def deleted_by(
 
 
 async def page(
-    database: Database, caller: Caller, labels: Mapping[str, str], after: str, limit: int
+    database: Database, caller: Caller, wanted: Filter, after: str, limit: int
 ) -> list[Sandbox]:
-    """Newest first, from the sandbox after the one whose id is `after`."""
+    """From the sandbox after the one whose id is `after`."""
     condition = "project_id = $1 AND state <> 'deleted'"
     arguments: list[object] = [caller.project_id, limit]
+    beyond, order = (">", "ASC") if wanted.oldest_first else ("<", "DESC")
+    last = "SELECT create_time, id FROM sandboxes WHERE project_id = $1 AND id = {}"
     # Each filter is left out when unused, so that every form of the query gets its own plan.
-    if labels:
-        arguments.append(dict(labels))
-        condition += f" AND labels @> ${len(arguments)}"
-    if after:
-        arguments.append(after)
-        condition += f""" AND (create_time, id) <
-            (SELECT create_time, id FROM sandboxes WHERE project_id = $1 AND id = ${len(arguments)})
-        """
-    order = "ORDER BY create_time DESC, id DESC LIMIT $2"
-    return await _select(database, f"{condition} {order}", *arguments)
+    for value, term in (
+        (wanted.labels, "labels @> {}"),
+        (wanted.states, "state = ANY({})"),
+        (wanted.source, "coalesce(checkpoint, template) = {}"),
+        (wanted.created_since, "create_time >= {}"),
+        (after, f"(create_time, id) {beyond} ({last})"),
+    ):
+        if value:
+            arguments.append(value)
+            condition += f" AND {term.format(f'${len(arguments)}')}"
+    condition += f" ORDER BY create_time {order}, id {order} LIMIT $2"
+    return await _select(database, condition, *arguments)
 
 
 async def on_node(database: Database, node: str) -> list[Sandbox]:
@@ -221,33 +226,24 @@ async def mark_placed(database: Database, id: str, node: str, vmm: str) -> int |
     return row["generation"] if row else None
 
 
-async def mark_running(database: Database, id: str, generation: int, egress_version: int) -> None:
-    placement = {"id": id, "generation": generation}
+async def mark_running(database: Database, sandbox: Sandbox) -> None:
+    now = datetime.now(UTC)
     await _apply(
         database,
         Event.STARTED,
-        placement,
-        applied_egress_version=egress_version,
-        active_time=datetime.now(UTC),
+        {"id": sandbox.id, "generation": sandbox.generation},
+        applied_egress_version=sandbox.egress_version,
+        active_time=now,
+        deadline_time=deadline_of_run(sandbox.spec.timers, sandbox.state, sandbox.times, now),
     )
 
 
-async def mark_egress_changed(
-    database: Database,
-    id: str,
-    allow: list[str] | None = None,
-    deny: list[str] | None = None,
-    secrets: list[str] | None = None,
-) -> int:
-    """What is not given stays as it is. Returns the new version."""
-    (row,) = await database.rows(
-        """
-        UPDATE sandboxes SET allow = coalesce($2, allow), deny = coalesce($3, deny),
-            secrets = coalesce($4, secrets), egress_version = egress_version + 1
-        WHERE id = $1 RETURNING egress_version
-        """,
-        *(id, allow, deny, secrets),
-    )
+async def mark_changed(database: Database, id: str, chosen: Mapping[str, object]) -> int:
+    """Takes fields of its `Spec`. Returns the version that its node has yet to put in force."""
+    assert chosen.keys() <= set(_SPEC)
+    terms = "".join(f", {column} = ${n}" for n, column in enumerate(chosen, start=2))
+    query = f"UPDATE sandboxes SET egress_version = egress_version + 1{terms} WHERE id = $1"
+    (row,) = await database.rows(f"{query} RETURNING egress_version", id, *chosen.values())
     return int(row["egress_version"])
 
 
@@ -264,7 +260,12 @@ async def mark_paused(database: Database, id: str, *, is_paused: bool) -> None:
 async def mark_suspended(database: Database, sandbox: Sandbox, *, again: bool = False) -> None:
     """The generation moves on, so that the end of its VM is no news."""
     event = Event.STAYED_SUSPENDED if again else Event.SUSPENDED
-    await _apply(database, event, {"id": sandbox.id}, generation=sandbox.generation + 1)
+    changes = {"generation": sandbox.generation + 1, "deadline_time": None}
+    await _apply(database, event, {"id": sandbox.id}, **changes)
+
+
+async def mark_memory_dropped(database: Database, id: str) -> None:
+    await _set(database, id, memory_snapshot=None)
 
 
 async def mark_released(database: Database, id: str) -> None:
@@ -286,42 +287,6 @@ async def mark_replaced(database: Database, id: str, spec: Spec, heads: Heads) -
 async def mark_captured(database: Database, id: str, snapshot_id: str, disk_only: bool) -> None:
     memory = {} if disk_only else {"memory_snapshot": snapshot_id}
     await _set(database, id, disk_snapshot=snapshot_id, **memory)
-
-
-async def mark_active(database: Database, id: str, time: datetime, *, is_due: bool = True) -> None:
-    await _set(
-        database, id, active_time=time, **({"due_time": datetime.now(UTC)} if is_due else {})
-    )
-
-
-async def mark_schedule_kept(database: Database, id: str, disk_only: bool) -> None:
-    """A full checkpoint is one of the disk too."""
-    now = datetime.now(UTC)
-    await _set(
-        database,
-        id,
-        due_time=now,
-        disk_checkpoint_time=now,
-        **({} if disk_only else {"full_checkpoint_time": now}),
-    )
-
-
-async def mark_timers_changed(database: Database, id: str, changes: Mapping[str, object]) -> None:
-    query = "UPDATE sandboxes SET timers = timers || $2, due_time = now() WHERE id = $1"
-    await database.rows(query, id, changes)
-
-
-async def mark_due(database: Database, seen: Sandbox, time: datetime | None) -> None:
-    """Does nothing if its state or its timers have changed since it was `seen`."""
-    await database.rows(
-        "UPDATE sandboxes SET due_time = $2 WHERE id = $1 AND state = $3 AND timers <@ $4",
-        *(seen.id, time, seen.state, asdict(seen.spec.timers)),
-    )
-
-
-async def due(database: Database, limit: int) -> list[str]:
-    query = "SELECT id FROM sandboxes WHERE due_time <= $1 AND state <> 'deleted' ORDER BY due_time"
-    return [row["id"] for row in await database.rows(f"{query} LIMIT $2", datetime.now(UTC), limit)]
 
 
 async def mark_start_failed(database: Database, id: str, error: SkerryError) -> None:
@@ -376,7 +341,8 @@ async def _set(database: Database, id: str, **changes: object) -> None:
     await database.rows(f"UPDATE sandboxes SET {terms} WHERE id = $1", id, *changes.values())
 
 
-def _named(id_or_name: str) -> str:
+def named(id_or_name: str) -> str:
+    """The condition for a project's id and that text."""
     column = "id" if ids.has_form(ID_PREFIX, id_or_name) else "name"
     return f"project_id = $1 AND {column} = $2 AND state <> 'deleted'"
 

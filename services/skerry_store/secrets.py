@@ -10,6 +10,7 @@ from skerry_common import headers
 from skerry_store.database import Database
 from skerry_store.keys import Caller
 
+ID_PREFIX = "sec"
 Scope = secret_pb2.Secret.Scope
 
 
@@ -39,7 +40,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Binding:
-    """Where and how a secret is used."""
+    """Where and how a secret is used. One that is unbound has no hosts and no header."""
 
     hosts: list[str]
     header: str
@@ -57,6 +58,8 @@ class Secret:
     binding: Binding
     ciphertext: bytes
     version: int
+    labels: dict[str, str]
+    create_time: datetime
     update_time: datetime
 
     def to_message(self) -> secret_pb2.Secret:
@@ -73,6 +76,9 @@ class Secret:
             sandbox_rate=_rate(binding.sandbox_rate_requests, binding.sandbox_rate_seconds),
             placeholder=headers.placeholder(self.place.name),
             version=self.version,
+            unbound=not binding.hosts,
+            labels=self.labels,
+            create_time=self.create_time,  # type: ignore[arg-type]
             update_time=self.update_time,  # type: ignore[arg-type]
         )
 
@@ -88,6 +94,12 @@ _OF_A_DELETED_SANDBOX = (
 
 async def find(database: Database, place: Place) -> Secret | None:
     row = await database.row(f"SELECT * FROM secrets WHERE {_AT}", *astuple(place))
+    return _from_row(row) if row else None
+
+
+async def find_in_project(database: Database, project_id: str, id_or_name: str) -> Secret | None:
+    condition = "project_id = $1 AND sandbox_id IS NULL AND $2 IN (id, name) ORDER BY id <> $2"
+    row = await database.row(f"SELECT * FROM secrets WHERE {condition}", project_id, id_or_name)
     return _from_row(row) if row else None
 
 
@@ -151,9 +163,16 @@ async def own(database: Database, sandbox_id: str) -> list[Secret]:
     return [_from_row(row) for row in rows]
 
 
-async def put(database: Database, id: str, place: Place, binding: Binding, sealed: bytes) -> Secret:
-    changing = [*_BINDING, "ciphertext"]
-    values = (id, *astuple(place), *astuple(binding), sealed)
+async def put(
+    database: Database,
+    id: str,
+    place: Place,
+    binding: Binding,
+    sealed: bytes,
+    labels: dict[str, str],
+) -> Secret:
+    changing = [*_BINDING, "ciphertext", "labels"]
+    values = (id, *astuple(place), *astuple(binding), sealed, labels)
     row = await database.row(
         f"""
         INSERT INTO secrets (id, {", ".join(_PLACE + changing)})

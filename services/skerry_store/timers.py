@@ -1,4 +1,4 @@
-"""A sandbox's idle policy and schedule, and what they call for next. It does no I/O."""
+"""A sandbox's idle policy, deadline and schedule, and what they call for next. It does no I/O."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from skerry import limits
+from skerry.v1.sandbox_pb2 import Deadline
 from skerry_store.lifecycle import HAS_VM, SETTLED, State
 
 
@@ -17,12 +18,20 @@ class Timers:
     suspend_seconds: int = limits.DEFAULT_SUSPEND_SECONDS
     delete_seconds: int = 0
     lifetime_seconds: int = 0
+    kept_seconds: int = 0
     count_detached: bool = False
     manual_wake: bool = False
     disk_seconds: int = 0
     disk_kept: int = limits.DEFAULT_DISK_CHECKPOINTS_KEPT
     full_seconds: int = 0
     full_kept: int = limits.DEFAULT_FULL_CHECKPOINTS_KEPT
+    first_run_seconds: int = 0
+    later_run_seconds: int = 0
+    deadline_action: int = Deadline.ACTION_UNSPECIFIED
+
+    @property
+    def deadline_suspends(self) -> bool:
+        return self.deadline_action in (Deadline.ACTION_SUSPEND, Deadline.ACTION_SUSPEND_DISK)
 
 
 class Times(NamedTuple):
@@ -32,6 +41,9 @@ class Times(NamedTuple):
     active: datetime
     disk_checkpoint: datetime
     full_checkpoint: datetime
+    state: datetime
+    # This one is an end, and not a beginning.
+    deadline: datetime | None
 
 
 class Chore(Enum):
@@ -39,6 +51,7 @@ class Chore(Enum):
 
     END_LIFE = auto()
     DELETE = auto()
+    END_RUN = auto()
     FULL_CHECKPOINT = auto()
     DISK_CHECKPOINT = auto()
     SUSPEND = auto()
@@ -55,6 +68,7 @@ def next_alarm(timers: Timers, state: State, times: Times, now: datetime) -> Ala
     running = {State.RUNNING}
     table = (
         (Chore.END_LIFE, SETTLED, times.created, timers.lifetime_seconds),
+        (Chore.END_LIFE, {State.SUSPENDED}, times.state, timers.kept_seconds),
         (Chore.DELETE, SETTLED, times.active, timers.delete_seconds),
         (Chore.FULL_CHECKPOINT, running, times.full_checkpoint, timers.full_seconds),
         (Chore.DISK_CHECKPOINT, running, times.disk_checkpoint, timers.disk_seconds),
@@ -66,4 +80,16 @@ def next_alarm(timers: Timers, state: State, times: Times, now: datetime) -> Ala
         for chore, states, start, seconds in table
         if seconds and state in states
     ]
-    return min(alarms, key=lambda alarm: max(alarm.time, now), default=None)
+    if times.deadline and state in (HAS_VM if timers.deadline_suspends else SETTLED):
+        chore = Chore.END_RUN if timers.deadline_suspends else Chore.END_LIFE
+        alarms.append(Alarm(times.deadline, chore, 0))
+    return min(alarms, key=lambda alarm: (max(alarm.time, now), alarm.chore.value), default=None)
+
+
+def deadline_of_run(timers: Timers, state: State, times: Times, now: datetime) -> datetime | None:
+    """For a sandbox that is getting a VM. A reboot or a rollback does not begin a new run."""
+    if times.deadline and times.deadline > now:
+        return times.deadline
+    later_seconds = 0 if state == State.CREATING else timers.later_run_seconds
+    seconds = later_seconds or timers.first_run_seconds
+    return now + timedelta(seconds=seconds) if seconds else None

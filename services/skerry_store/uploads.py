@@ -47,9 +47,25 @@ async def mark_whole(database: Database, id: int, sha256: str) -> None:
         await delete(database, id)
 
 
-async def use(database: Database, project_id: str, sha256: str) -> Upload | None:
-    query = "UPDATE uploads SET use_time = now() WHERE project_id = $1 AND sha256 = $2"
-    row = await database.row(f"{query} RETURNING id, sha256, size_bytes", project_id, sha256)
+async def mark_aliased(database: Database, id: int, alias: str) -> None:
+    await database.rows(
+        """
+        INSERT INTO upload_aliases SELECT project_id, $2, id FROM uploads WHERE id = $1
+        ON CONFLICT (project_id, alias) DO UPDATE SET upload_id = $1
+        """,
+        *(id, alias),
+    )
+
+
+async def use(database: Database, project_id: str, sha256_or_alias: str) -> Upload | None:
+    row = await database.row(
+        """
+        UPDATE uploads SET use_time = now() WHERE project_id = $1 AND (sha256 = $2
+            OR id = (SELECT upload_id FROM upload_aliases WHERE project_id = $1 AND alias = $2))
+        RETURNING id, sha256, size_bytes
+        """,
+        *(project_id, sha256_or_alias),
+    )
     return Upload(**row) if row else None
 
 

@@ -52,6 +52,8 @@ class _Plan:
     attempt: Attempt
     destination: Destination
     used: list[tuple[Secret, Rule]] = field(default_factory=list)
+    # What is set in place of the guest's own: by its secrets, and by the header rules.
+    headers: Headers = field(default_factory=list)
     # Of every secret for this host, whether this request gets it or not.
     needles: set[bytes] = field(default_factory=set)
     link: Link | None = None
@@ -96,6 +98,8 @@ class Exchanges:
                 await sandbox.record_deny(self._attempt(request, host), refusal)
             elif not plan.is_recorded:
                 await sandbox.record_allow(plan.attempt, plan.destination.rule, refusal.detail)
+            if sandbox.resets_refused and refusal.status == 403:
+                raise ConnectionAbortedError from None
             await respond(page(host, refusal))
 
     def admit_stream(self) -> bool:
@@ -129,6 +133,12 @@ class Exchanges:
             plan.needles.update(*(secret.needles for secret in bound))
             if self._uses_tls:
                 plan.used = secrets.choose(bound, name, port, action, vetted.headers)
+        if name and self._uses_tls and (host := self._sandbox.header_rules.host_for(name)):
+            plan.headers, used = self._sandbox.header_rules.fill(host, self._sandbox.wallet.held)
+            taken = [vetting.fold(header) for header, _ in plan.headers]
+            plan.used = [each for each in plan.used if vetting.fold(each[0].header) not in taken]
+            plan.used += [(secret, host) for secret in used]
+        plan.headers += [(each.header, each.header_value) for each, _ in plan.used if each.header]
         return plan
 
     def _bring_up_to_date(self, plan: _Plan) -> bool:
@@ -195,10 +205,11 @@ class Exchanges:
         ):
             path = paths.normalise(vetted.action.path).encode()
         if plan.needles:
-            replaced = [vetting.fold(secret.header) for secret, _ in plan.used]
-            headers = [each for each in headers if vetting.fold(each[0]) not in replaced]
             headers = scrubbing.ask_for_readable(headers)
-            headers += [(secret.header, secret.header_value) for secret, _ in plan.used]
+        if plan.headers:
+            replaced = [vetting.fold(header) for header, _ in plan.headers]
+            headers = [each for each in headers if vetting.fold(each[0]) not in replaced]
+            headers += plan.headers
         if vetted.is_websocket:
             headers = headers + _UPGRADE
         elif vetted.takes_trailers and self._is_http2:

@@ -25,6 +25,11 @@ def find(user: str, etc: Path = Path("/etc")) -> Account:
     return replace(account, gid=_find_group(group, etc), groups=()) if group else account
 
 
+def from_home(home: str, path: str) -> str:
+    """With the home in place of a first `~`."""
+    return home.rstrip("/") + (path[1:] or "/") if path.split("/")[0] == "~" else path
+
+
 def _find_user(user: str, etc: Path) -> Account:
     """Takes a name or a number. Root and numbers need no entry, as an image may have no passwd."""
     for name, _, uid, gid, _, home, shell in _table(etc / "passwd", columns=7):

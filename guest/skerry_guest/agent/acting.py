@@ -11,6 +11,7 @@ from skerry_guest.protocol import Refusal
 _LIBC = ctypes.CDLL(None, use_errno=True)
 # On x86_64. libc's own functions would change every thread.
 _SETGROUPS, _SETRESUID, _SETRESGID, _CAPSET = 116, 117, 119, 126
+_CLONE_FS = 0x200
 _CAPABILITIES_VERSION = 0x20080522
 # CAP_CHOWN, CAP_DAC_OVERRIDE and CAP_FOWNER.
 _OVER_FILES = 0b1011
@@ -36,6 +37,15 @@ def call_libc(function: str, *arguments: int | bytes) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+def confine(root: str) -> None:
+    """For the rest of the thread's life. It must import no module, which could be anyone's."""
+    import shutil  # noqa: F401
+
+    call_libc("unshare", _CLONE_FS)
+    os.chroot(root)
+    os.chdir("/")
 
 
 def become(account: Account) -> None:

@@ -13,6 +13,8 @@ from skerry_guest.agent.acting import refuse
 
 # A draft has such a name for a moment. It tells a watch whether the file is a new one.
 DRAFT_NAME = re.compile(r"\.skerry-(new|old)-[0-9a-f]{16}")
+# Kept open, because a thread that is confined to a folder has no /proc.
+_DESCRIPTORS = os.open("/proc/self/fd", os.O_PATH | os.O_DIRECTORY)
 
 
 def check_regular(path: str | Path, status: os.stat_result) -> None:
@@ -87,8 +89,7 @@ def replacing(path: Path, mode: int | None, *, keep_owner: bool) -> Iterator[int
                 os.fchown(draft, old.st_uid, old.st_gid)
         os.fchmod(draft, mode if mode is not None else old.st_mode & 0o777 if old else 0o644)
         if not is_named:
-            # Without a folder's descriptor, even an unused one, Python would link the link itself.
-            os.link(f"/proc/self/fd/{draft}", name, src_dir_fd=draft)
+            os.link(str(draft), name, src_dir_fd=_DESCRIPTORS)
         if folder != path.parent:
             path.parent.mkdir(parents=True, exist_ok=True)
         name.rename(path)

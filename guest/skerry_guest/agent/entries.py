@@ -7,13 +7,14 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from skerry_guest.agent import contents
+from skerry_guest.agent import attributes, contents
 from skerry_guest.agent.acting import refuse
 from skerry_guest.protocol import Frame, Header, Refusal
 from skerry_guest.stepping import Batch
 
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "symlink"}
 _MAX_NAMES_BYTES = 1 << 20
+_MAX_PATH_LENGTH = 4096
 
 
 def outline(path: str | Path, status: os.stat_result) -> Header:
@@ -37,6 +38,15 @@ class Describer:
             "size": status.st_size,
             "owner": self._users.get(uid, uid),
             "group": self._groups.get(gid, gid),
+            "uid": status.st_uid,
+            "gid": status.st_gid,
+            "accessed_ns": status.st_atime_ns,
+            "changed_ns": status.st_ctime_ns,
+            **(
+                _resolve(path)
+                if stat.S_ISLNK(status.st_mode)
+                else {"attributes": attributes.read(path)}
+            ),
         }
 
 
@@ -88,6 +98,15 @@ def move(path: Path, destination: Path) -> Frame:
     return describe(destination)
 
 
+def update(path: Path, mode: int | None, uid: int | None, gid: int | None) -> Frame:
+    if (uid, gid) != (None, None):
+        os.chown(path, -1 if uid is None else uid, -1 if gid is None else gid)
+    # After the owner, a change of which clears the setuid bit.
+    if mode is not None:
+        path.chmod(mode)
+    return describe(path, follow_links=True)
+
+
 def remove(path: Path, recursive: bool, allow_missing: bool) -> Frame:
     if path.name in ("", ".."):
         raise refuse("INVALID_ARGUMENT", str(path), "cannot be removed; name what is in it")
@@ -132,6 +151,15 @@ def _move_across(path: Path, status: os.stat_result, destination: Path) -> None:
     finally:
         remove(draft, recursive=True, allow_missing=True)
     remove(path, recursive=True, allow_missing=False)
+
+
+def _resolve(link: Path) -> Header:
+    found: Header = {}
+    with suppress(OSError):
+        if len(resolved := os.path.realpath(link)) < _MAX_PATH_LENGTH:
+            found["resolved_path"] = resolved
+        found["resolved_type"] = _TYPES.get(stat.S_IFMT(link.stat().st_mode), "other")
+    return found
 
 
 def _target(link: Path) -> str:

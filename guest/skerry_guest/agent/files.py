@@ -4,20 +4,31 @@ import errno
 import os
 from pathlib import Path
 
-from skerry_guest.agent import accounts, acting, contents, entries, trees, watching
+from skerry_guest.agent import (
+    accounts,
+    acting,
+    attributes,
+    contents,
+    entries,
+    polling,
+    trees,
+    watching,
+)
 from skerry_guest.agent.jobs import Jobs, Steps
 from skerry_guest.protocol import Call, Frame
 
 
 def _begin(first: Frame) -> Steps:
     account = accounts.find(first.header["user"] or "root")
+    if root := first.header["root"]:
+        acting.confine(root)
     acting.become(account)
+    if is_overriding := first.header["override"]:
+        acting.override_permissions()
 
     def locate(text: str) -> Path:
-        home = account.home if Path(account.home).exists() else "/"
-        if text == "~" or text.startswith("~/"):
-            return Path(home, text[1:].lstrip("/"))
-        return Path(home, first.header["cwd"], text)
+        home = account.home if not root and Path(account.home).exists() else "/"
+        return Path(home, *(accounts.from_home(home, each) for each in (first.header["cwd"], text)))
 
     path, options = locate(first.header["path"]), first.header["options"]
     step_bytes = first.header["step_bytes"]
@@ -30,17 +41,25 @@ def _begin(first: Frame) -> Steps:
             return entries.make_folder(path, **options)
         case "move":
             return entries.move(path, locate(options["destination"]))
+        case "update":
+            return entries.update(path, **options)
         case "remove":
             return entries.remove(path, **options)
         case "read":
             return (yield from _read(path, step_bytes=step_bytes, **options))
         case "write":
-            return (yield from _write(path, **options))
+            return (
+                yield from _write(
+                    path, options["mode"], options["attributes"], keep_owner=not is_overriding
+                )
+            )
         case "watch":
             return (yield from watching.watch(path, **options))
+        case "collect":
+            return polling.begin(path, **options)
+        case "poll":
+            return polling.poll(**options)
         case "upload":
-            if options["override"]:
-                acting.override_permissions()
             return (yield from trees.upload(path))
         case "download":
             return (yield from trees.download(path, step_bytes=step_bytes, **options))
@@ -65,7 +84,7 @@ def _read(path: Path, offset: int, length: int | None, step_bytes: int) -> Steps
             header = {}
 
 
-def _write(path: Path, mode: int | None) -> Steps:
+def _write(path: Path, mode: int | None, named: dict[str, str], *, keep_owner: bool) -> Steps:
     real = Path(os.path.realpath(path))
     try:
         real.stat()
@@ -76,7 +95,8 @@ def _write(path: Path, mode: int | None) -> Steps:
         if not os.access(real, os.W_OK, effective_ids=True):
             is_read_only = os.statvfs(real).f_flag & os.ST_RDONLY
             raise OSError(errno.EROFS if is_read_only else errno.EACCES, "", str(path))
-    with contents.replacing(real, mode, keep_owner=True) as draft:
+    with contents.replacing(real, mode, keep_owner=keep_owner) as draft:
+        attributes.write(draft, named)
         while True:
             step = yield Frame({})
             contents.write_all(draft, step.payload)

@@ -20,7 +20,9 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 async def _connect(request: Frame, connection: Connection) -> None:
-    with await _dial(request.header["port"]) as server:
+    skips_loopback = request.header["skip_loopback"]
+    addresses = (wiring.TRAFFIC.guest_address,) if skips_loopback else _ADDRESSES
+    with await _dial(addresses, request.header["port"]) as server:
         carrier = _Carrier(server, connection)
         directions = [asyncio.create_task(work) for work in (carrier.inward(), carrier.outward())]
         try:
@@ -34,10 +36,10 @@ async def _connect(request: Frame, connection: Connection) -> None:
                 server.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
 
 
-async def _dial(port: int) -> socket.socket:
+async def _dial(addresses: tuple[str, ...], port: int) -> socket.socket:
     try:
         async with asyncio.timeout(CONNECT_SECONDS):
-            for address in _ADDRESSES:
+            for address in addresses:
                 with suppress(OSError):
                     return await _dial_at(address, port)
     except TimeoutError:

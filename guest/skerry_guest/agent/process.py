@@ -40,6 +40,7 @@ class Process:
         self._handle.args = list(_shortened(child.argv))
         self._origin = {
             "argv": self._handle.args,
+            "env": list(_shortened([f"{name}={value}" for name, value in command.env.items()])),
             "user": child.user[:MAX_DESCRIBED_LENGTH],
             "cwd": (child.cwd.rstrip("/") or "/")[:MAX_DESCRIBED_LENGTH],
             "start_seconds": int(time.time()),

@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from skerry_guest import protocol
 from skerry_guest.agent import cgroups, connections, files, identity, network, ports, trust, volumes
@@ -37,6 +38,7 @@ class Agent:
             "env": self._set_env,
             "flush": self._flush,
             "idle": self._say_how_idle,
+            "usage": self._say_usage,
             "memory": self._say_free_memory,
         }
 
@@ -116,3 +118,16 @@ class Agent:
     async def _say_free_memory(self, request: Frame, connection: Connection) -> None:
         free_bytes = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         await connection.send({"free_mib": free_bytes >> 20})
+
+    async def _say_usage(self, request: Frame, connection: Connection) -> None:
+        rows = map(bytes.split, Path("/proc/meminfo").read_bytes().splitlines())
+        memory, disk = {row[0]: int(row[1]) << 10 for row in rows}, os.statvfs("/")
+        await connection.send(
+            {
+                "memory_bytes": memory[b"MemTotal:"],
+                "memory_used_bytes": max(memory[b"MemTotal:"] - memory[b"MemAvailable:"], 0),
+                "memory_cache_bytes": memory[b"Cached:"],
+                "disk_bytes": disk.f_blocks * disk.f_frsize,
+                "disk_used_bytes": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+            }
+        )

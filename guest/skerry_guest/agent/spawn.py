@@ -55,7 +55,8 @@ def spawn(command: Command, sandbox_env: dict[str, str]) -> Child:
         program, name = _shell()
         argv = [name, "-c", command.shell]
     home = account.home if os.access(account.home, os.X_OK) else "/"
-    cwd = command.cwd if command.cwd.startswith("/") else f"{home}/{command.cwd}"
+    cwd = accounts.from_home(home, command.cwd)
+    cwd = cwd if cwd.startswith("/") else f"{home}/{cwd}"
     env = {
         "PATH": _PATH,
         "LANG": "C.UTF-8",

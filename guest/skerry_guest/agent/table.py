@@ -47,7 +47,8 @@ class ProcessTable:
 
     def get(self, id_or_name: str) -> Process:
         named = (each for each in reversed(self._by_id.values()) if each.name == id_or_name)
-        if process := self._by_id.get(id_or_name) or next(named, None):
+        by_pid = self._running.get(int(id_or_name)) if id_or_name.isdecimal() else None
+        if process := self._by_id.get(id_or_name) or next(named, by_pid):
             return process
         raise Refusal(
             "PROCESS_NOT_FOUND",

@@ -6,6 +6,7 @@ import re
 import select
 import struct
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 from skerry_guest.agent.acting import call_libc, refuse
@@ -32,24 +33,17 @@ _EVENT = struct.Struct("iIII")
 _NAMELESS = re.compile(r"#\d+")
 _STEP_BYTES = 64 << 10
 # A watch that was abandoned ends within this time.
-_WAIT_MILLISECONDS = 2000
+WAIT_MILLISECONDS = 2000
 # For the second half of a move.
 _PAIR_MILLISECONDS = 50
 
 
 def watch(top: Path, recursive: bool) -> Steps:
-    try:
-        descriptor = call_libc("inotify_init1", os.O_CLOEXEC)
-    except OSError:
-        raise refuse(
-            "TOO_MANY_WATCHES", str(top), "cannot be watched; raise fs.inotify.max_user_instances"
-        ) from None
-    try:
-        watcher = _Watcher(descriptor, top, recursive)
+    with closing(Watcher(top, recursive)) as watcher:
         yield Batch().frame()
         while True:
             batch = Batch(_STEP_BYTES)
-            for event in watcher.events():
+            for event in watcher.events(WAIT_MILLISECONDS):
                 if batch.is_full:
                     yield batch.frame()
                     batch = Batch(_STEP_BYTES)
@@ -57,26 +51,38 @@ def watch(top: Path, recursive: bool) -> Steps:
             if watcher.is_over:
                 return batch.frame()
             yield batch.frame()
-    finally:
-        os.close(descriptor)
 
 
-class _Watcher:
-    def __init__(self, descriptor: int, top: Path, recursive: bool) -> None:
+class Watcher:
+    def __init__(self, top: Path, recursive: bool) -> None:
+        try:
+            self._descriptor = call_libc("inotify_init1", os.O_CLOEXEC)
+        except OSError:
+            fault = "cannot be watched; raise fs.inotify.max_user_instances"
+            raise refuse("TOO_MANY_WATCHES", str(top), fault) from None
         self.is_over = False
-        self._descriptor = descriptor
         self._top = top
         self._recursive = recursive
-        self._poll = select.poll()
-        self._poll.register(descriptor, select.POLLIN)
         self._folders: dict[int, Path] = {}
-        self._top_id = self._add(top, 0)
-        self._real_top = top.resolve()
-        self._top_status = self._real_top.stat()
-        self._cover(top)
+        try:
+            self._top_id = self._add(top, 0)
+            self._real_top = top.resolve()
+            self._top_status = self._real_top.stat()
+            self._cover(top)
+        except BaseException:
+            self.close()
+            raise
 
-    def events(self) -> Iterator[Header]:
-        records = self._read(_WAIT_MILLISECONDS)
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def has_news(self, milliseconds: int) -> bool:
+        poll = select.poll()
+        poll.register(self._descriptor, select.POLLIN)
+        return bool(poll.poll(milliseconds))
+
+    def events(self, wait_milliseconds: int) -> Iterator[Header]:
+        records = self._read(wait_milliseconds)
         if not records and self._is_top_gone():
             # The kernel says nothing for as long as a process has the folder open, or works in it.
             records = self._read(0) or [(self._top_id, _DELETE_SELF, 0, "")]
@@ -88,10 +94,10 @@ class _Watcher:
             if mask & _OVERFLOW:
                 # Folders may have been made or moved unseen.
                 self._cover(self._top)
-                yield _event("overflow", self._top, True)
+                yield event_of("overflow", self._top, True)
             elif id == self._top_id and mask & _GONE:
                 self.is_over = True
-                yield _event("removed", self._top, True)
+                yield event_of("removed", self._top, True)
                 return
             elif mask & _IGNORED:
                 self._folders.pop(id, None)
@@ -111,12 +117,15 @@ class _Watcher:
     def _translate(self, mask: int, path: Path, old: Path | None) -> Iterator[Header]:
         is_folder = bool(mask & _IS_FOLDER)
         if old is None:
-            yield from (_event(kind, path, is_folder) for bit, kind in _KINDS.items() if mask & bit)
+            yield from (
+                event_of(kind, path, is_folder) for bit, kind in _KINDS.items() if mask & bit
+            )
         elif draft := DRAFT_NAME.fullmatch(old.name):
-            for kind in ("created", "written") if draft[1] == "new" else ("written",):
-                yield _event(kind, path, is_folder)
+            # All that was done to the draft, which was given its mode and owner too.
+            for kind in ("created", "attributes", "written") if draft[1] == "new" else ("written",):
+                yield event_of(kind, path, is_folder)
         else:
-            yield {**_event("moved", path, is_folder), "old_path": str(old)}
+            yield {**event_of("moved", path, is_folder), "old_path": str(old)}
         if not (is_folder and self._recursive):
             return
         if mask & _MOVED_FROM:
@@ -129,7 +138,7 @@ class _Watcher:
         elif mask & (_CREATE | _MOVED_TO):
             # What was put in it before its watch began would otherwise be missed.
             for found, found_folder in self._descend(path):
-                yield _event("created", found, found_folder)
+                yield event_of("created", found, found_folder)
 
     def _below(self, folder: Path) -> list[int]:
         prefix = f"{folder}/"
@@ -174,7 +183,7 @@ class _Watcher:
             return  # The folder has been removed, and its watch with it.
 
     def _read(self, milliseconds: int) -> list[tuple[int, int, int, str]]:
-        data = os.read(self._descriptor, 32 << 10) if self._poll.poll(milliseconds) else b""
+        data = os.read(self._descriptor, 32 << 10) if self.has_news(milliseconds) else b""
         records, end = [], 0
         while end < len(data):
             id, mask, cookie, length = _EVENT.unpack_from(data, end)
@@ -189,5 +198,5 @@ def _is_draft(path: Path) -> bool:
     return DRAFT_NAME.fullmatch(path.name) is not None
 
 
-def _event(kind: str, path: Path, is_folder: bool) -> Header:
+def event_of(kind: str, path: Path, is_folder: bool) -> Header:
     return {"kind": kind, "path": str(path), "is_folder": is_folder}

@@ -96,8 +96,11 @@ class CreateCheckpointRequest(_message.Message):
 
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TAKE_NAME_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Optional. A repeat with the same value, within a day, returns the same checkpoint."""
+    take_name: _builtins.bool
+    """Takes its name from any of the project's checkpoints that have it. They are kept, with no name."""
     @_builtins.property
     def checkpoint(self) -> Global___Checkpoint:
         """Its `sandbox` is required."""
@@ -107,10 +110,11 @@ class CreateCheckpointRequest(_message.Message):
         *,
         checkpoint: Global___Checkpoint | None = ...,
         request_id: _builtins.str = ...,
+        take_name: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "request_id", b"request_id", "take_name", b"take_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -147,22 +151,26 @@ class ListCheckpointsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     SANDBOX_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """The most checkpoints to return. The default is 100, and more than 1000 counts as 1000."""
     page_token: _builtins.str
-    """The previous page's `next_page_token`. The sandbox must be the same as it was then."""
+    """The previous page's `next_page_token`. The filters must be the same as they were then."""
     sandbox: _builtins.str
     """Optional. Only this sandbox's. By id, it works after the sandbox is deleted."""
+    name: _builtins.str
+    """Optional. Only those with this name."""
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         sandbox: _builtins.str = ...,
+        name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "page_size", b"page_size", "page_token", b"page_token", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -58,6 +58,26 @@ class FileInfo(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AttributesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PATH_FIELD_NUMBER: _builtins.int
     TYPE_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
@@ -66,6 +86,13 @@ class FileInfo(_message.Message):
     GROUP_FIELD_NUMBER: _builtins.int
     MODIFY_TIME_FIELD_NUMBER: _builtins.int
     LINK_TARGET_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
+    GID_FIELD_NUMBER: _builtins.int
+    ACCESS_TIME_FIELD_NUMBER: _builtins.int
+    CHANGE_TIME_FIELD_NUMBER: _builtins.int
+    RESOLVED_PATH_FIELD_NUMBER: _builtins.int
+    RESOLVED_TYPE_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     """Its absolute path."""
     type: Global___FileType.ValueType
@@ -80,9 +107,29 @@ class FileInfo(_message.Message):
     """The name of its group, or the gid if that has no name."""
     link_target: _builtins.str
     """What a link holds."""
+    uid: _builtins.int
+    """Its owner's id."""
+    gid: _builtins.int
+    """Its group's id."""
+    resolved_path: _builtins.str
+    """The absolute path that a link leads to, through any other links."""
+    resolved_type: Global___FileType.ValueType
+    """What is there. It is unset if nothing is."""
     @_builtins.property
     def modify_time(self) -> _timestamp_pb2.Timestamp:
         """When its content last changed."""
+
+    @_builtins.property
+    def access_time(self) -> _timestamp_pb2.Timestamp:
+        """When it was last read, as far as its filesystem records that."""
+
+    @_builtins.property
+    def change_time(self) -> _timestamp_pb2.Timestamp:
+        """When its content, mode, owner or name last changed."""
+
+    @_builtins.property
+    def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Its extended attributes that are text, without their prefix `user.`, up to 4096 bytes in all."""
 
     def __init__(
         self,
@@ -95,10 +142,17 @@ class FileInfo(_message.Message):
         group: _builtins.str = ...,
         modify_time: _timestamp_pb2.Timestamp | None = ...,
         link_target: _builtins.str = ...,
+        uid: _builtins.int = ...,
+        gid: _builtins.int = ...,
+        access_time: _timestamp_pb2.Timestamp | None = ...,
+        change_time: _timestamp_pb2.Timestamp | None = ...,
+        resolved_path: _builtins.str = ...,
+        resolved_type: Global___FileType.ValueType = ...,
+        attributes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["modify_time", b"modify_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["access_time", b"access_time", "change_time", b"change_time", "modify_time", b"modify_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "link_target", b"link_target", "mode", b"mode", "modify_time", b"modify_time", "owner", b"owner", "path", b"path", "size_bytes", b"size_bytes", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_time", b"access_time", "attributes", b"attributes", "change_time", b"change_time", "gid", b"gid", "group", b"group", "link_target", b"link_target", "mode", b"mode", "modify_time", b"modify_time", "owner", b"owner", "path", b"path", "resolved_path", b"resolved_path", "resolved_type", b"resolved_type", "size_bytes", b"size_bytes", "type", b"type", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -116,6 +170,8 @@ class ReadFileRequest(_message.Message):
     CWD_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     LENGTH_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    OVERRIDE_PERMISSIONS_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     path: _builtins.str
@@ -128,6 +184,10 @@ class ReadFileRequest(_message.Message):
     """How many bytes to skip."""
     length: _builtins.int
     """The most bytes to read. The default is up to where the file ended when it was opened."""
+    root: _builtins.str
+    """A folder that stands for `/` in this call, and that no link or `..` leads out of."""
+    override_permissions: _builtins.bool
+    """Does whatever root could. What it makes still belongs to `user`."""
     def __init__(
         self,
         *,
@@ -137,10 +197,12 @@ class ReadFileRequest(_message.Message):
         cwd: _builtins.str = ...,
         offset: _builtins.int = ...,
         length: _builtins.int | None = ...,
+        root: _builtins.str = ...,
+        override_permissions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_length", b"_length", "length", b"length"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_length", b"_length", "cwd", b"cwd", "length", b"length", "offset", b"offset", "path", b"path", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_length", b"_length", "cwd", b"cwd", "length", b"length", "offset", b"offset", "override_permissions", b"override_permissions", "path", b"path", "root", b"root", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__length: _TypeAlias = _typing.Literal["length"]  # noqa: Y015
     _WhichOneofArgType__length: _TypeAlias = _typing.Literal["_length", b"_length"]  # noqa: Y015
@@ -182,6 +244,26 @@ class WriteFileRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class AttributesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SANDBOX_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
@@ -189,6 +271,9 @@ class WriteFileRequest(_message.Message):
     MODE_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    OVERRIDE_PERMISSIONS_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     path: _builtins.str
@@ -203,6 +288,14 @@ class WriteFileRequest(_message.Message):
     """The next bytes, up to 1 MiB."""
     finish: _builtins.bool
     """Marks the last request. A stream that ends without it changes nothing."""
+    root: _builtins.str
+    """A folder that stands for `/` in this call, and that no link or `..` leads out of."""
+    override_permissions: _builtins.bool
+    """Does whatever root could. What it makes still belongs to `user`."""
+    @_builtins.property
+    def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Extended attributes, as in FileInfo. Those of a file that is replaced are not kept."""
+
     def __init__(
         self,
         *,
@@ -213,10 +306,13 @@ class WriteFileRequest(_message.Message):
         mode: _builtins.int | None = ...,
         data: _builtins.bytes = ...,
         finish: _builtins.bool = ...,
+        attributes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        root: _builtins.str = ...,
+        override_permissions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "cwd", b"cwd", "data", b"data", "finish", b"finish", "mode", b"mode", "path", b"path", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "attributes", b"attributes", "cwd", b"cwd", "data", b"data", "finish", b"finish", "mode", b"mode", "override_permissions", b"override_permissions", "path", b"path", "root", b"root", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
     _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
@@ -235,6 +331,8 @@ class StatFileRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     CWD_FIELD_NUMBER: _builtins.int
     FOLLOW_LINKS_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    OVERRIDE_PERMISSIONS_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     path: _builtins.str
@@ -245,6 +343,10 @@ class StatFileRequest(_message.Message):
     """Where a relative path starts. The default is the sandbox's working folder, or the user's home."""
     follow_links: _builtins.bool
     """Describes what a link leads to, and not the link."""
+    root: _builtins.str
+    """A folder that stands for `/` in this call, and that no link or `..` leads out of."""
+    override_permissions: _builtins.bool
+    """Does whatever root could. What it makes still belongs to `user`."""
     def __init__(
         self,
         *,
@@ -253,10 +355,12 @@ class StatFileRequest(_message.Message):
         user: _builtins.str = ...,
         cwd: _builtins.str = ...,
         follow_links: _builtins.bool = ...,
+        root: _builtins.str = ...,
+        override_permissions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "follow_links", b"follow_links", "path", b"path", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "follow_links", b"follow_links", "override_permissions", b"override_permissions", "path", b"path", "root", b"root", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -274,6 +378,8 @@ class ListFilesRequest(_message.Message):
     CWD_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    OVERRIDE_PERMISSIONS_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     path: _builtins.str
@@ -286,6 +392,10 @@ class ListFilesRequest(_message.Message):
     """The most to return. The default is 100, and more than 1000 means 1000."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
+    root: _builtins.str
+    """A folder that stands for `/` in this call, and that no link or `..` leads out of."""
+    override_permissions: _builtins.bool
+    """Does whatever root could. What it makes still belongs to `user`."""
     def __init__(
         self,
         *,
@@ -295,10 +405,12 @@ class ListFilesRequest(_message.Message):
         cwd: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        root: _builtins.str = ...,
+        override_permissions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "page_size", b"page_size", "page_token", b"page_token", "path", b"path", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "override_permissions", b"override_permissions", "page_size", b"page_size", "page_token", b"page_token", "path", b"path", "root", b"root", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -345,6 +457,8 @@ class MakeFolderRequest(_message.Message):
     MODE_FIELD_NUMBER: _builtins.int
     ALLOW_EXISTING_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    OVERRIDE_PERMISSIONS_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     path: _builtins.str
@@ -359,6 +473,10 @@ class MakeFolderRequest(_message.Message):
     """Takes a folder that is already there as it is, where that would be ALREADY_EXISTS."""
     request_id: _builtins.str
     """Optional. A repeat with the same value gets the same answer, and does nothing."""
+    root: _builtins.str
+    """A folder that stands for `/` in this call, and that no link or `..` leads out of."""
+    override_permissions: _builtins.bool
+    """Does whatever root could. What it makes still belongs to `user`."""
     def __init__(
         self,
         *,
@@ -369,10 +487,12 @@ class MakeFolderRequest(_message.Message):
         mode: _builtins.int | None = ...,
         allow_existing: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        root: _builtins.str = ...,
+        override_permissions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "mode", b"mode"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "allow_existing", b"allow_existing", "cwd", b"cwd", "mode", b"mode", "path", b"path", "request_id", b"request_id", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mode", b"_mode", "allow_existing", b"allow_existing", "cwd", b"cwd", "mode", b"mode", "override_permissions", b"override_permissions", "path", b"path", "request_id", b"request_id", "root", b"root", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
     _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
@@ -392,6 +512,8 @@ class MoveFileRequest(_message.Message):
     CWD_FIELD_NUMBER: _builtins.int
     DESTINATION_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    OVERRIDE_PERMISSIONS_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     path: _builtins.str
@@ -406,6 +528,10 @@ class MoveFileRequest(_message.Message):
     """
     request_id: _builtins.str
     """Optional. A repeat with the same value gets the same answer, and does nothing."""
+    root: _builtins.str
+    """A folder that stands for `/` in this call, and that no link or `..` leads out of."""
+    override_permissions: _builtins.bool
+    """Does whatever root could. What it makes still belongs to `user`."""
     def __init__(
         self,
         *,
@@ -415,14 +541,81 @@ class MoveFileRequest(_message.Message):
         cwd: _builtins.str = ...,
         destination: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        root: _builtins.str = ...,
+        override_permissions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "destination", b"destination", "path", b"path", "request_id", b"request_id", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "destination", b"destination", "override_permissions", b"override_permissions", "path", b"path", "request_id", b"request_id", "root", b"root", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___MoveFileRequest: _TypeAlias = MoveFileRequest  # noqa: Y015
+
+@_typing.final
+class UpdateFileRequest(_message.Message):
+    """The request of UpdateFile. What is not set stays as it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    CWD_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
+    GID_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    OVERRIDE_PERMISSIONS_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    path: _builtins.str
+    """What to change. Links are followed."""
+    user: _builtins.str
+    """A user's name or uid. The default is the sandbox's."""
+    cwd: _builtins.str
+    """Where a relative path starts. The default is the sandbox's working folder, or the user's home."""
+    mode: _builtins.int
+    """Permission bits."""
+    uid: _builtins.int
+    """The new owner's id."""
+    gid: _builtins.int
+    """The new group's id."""
+    root: _builtins.str
+    """A folder that stands for `/` in this call, and that no link or `..` leads out of."""
+    override_permissions: _builtins.bool
+    """Does whatever root could. What it makes still belongs to `user`."""
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        path: _builtins.str = ...,
+        user: _builtins.str = ...,
+        cwd: _builtins.str = ...,
+        mode: _builtins.int | None = ...,
+        uid: _builtins.int | None = ...,
+        gid: _builtins.int | None = ...,
+        root: _builtins.str = ...,
+        override_permissions: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_gid", b"_gid", "_mode", b"_mode", "_uid", b"_uid", "gid", b"gid", "mode", b"mode", "uid", b"uid"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gid", b"_gid", "_mode", b"_mode", "_uid", b"_uid", "cwd", b"cwd", "gid", b"gid", "mode", b"mode", "override_permissions", b"override_permissions", "path", b"path", "root", b"root", "sandbox", b"sandbox", "uid", b"uid", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__gid: _TypeAlias = _typing.Literal["gid"]  # noqa: Y015
+    _WhichOneofArgType__gid: _TypeAlias = _typing.Literal["_gid", b"_gid"]  # noqa: Y015
+    _WhichOneofReturnType__mode: _TypeAlias = _typing.Literal["mode"]  # noqa: Y015
+    _WhichOneofArgType__mode: _TypeAlias = _typing.Literal["_mode", b"_mode"]  # noqa: Y015
+    _WhichOneofReturnType__uid: _TypeAlias = _typing.Literal["uid"]  # noqa: Y015
+    _WhichOneofArgType__uid: _TypeAlias = _typing.Literal["_uid", b"_uid"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gid) -> _WhichOneofReturnType__gid | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mode) -> _WhichOneofReturnType__mode | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__uid) -> _WhichOneofReturnType__uid | None: ...
+
+Global___UpdateFileRequest: _TypeAlias = UpdateFileRequest  # noqa: Y015
 
 @_typing.final
 class RemoveFileRequest(_message.Message):
@@ -437,6 +630,8 @@ class RemoveFileRequest(_message.Message):
     RECURSIVE_FIELD_NUMBER: _builtins.int
     ALLOW_MISSING_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    OVERRIDE_PERMISSIONS_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     path: _builtins.str
@@ -451,6 +646,10 @@ class RemoveFileRequest(_message.Message):
     """Succeeds if nothing is there, where that would be NOT_FOUND."""
     request_id: _builtins.str
     """Optional. A repeat with the same value gets the same answer, and does nothing."""
+    root: _builtins.str
+    """A folder that stands for `/` in this call, and that no link or `..` leads out of."""
+    override_permissions: _builtins.bool
+    """Does whatever root could. What it makes still belongs to `user`."""
     def __init__(
         self,
         *,
@@ -461,10 +660,12 @@ class RemoveFileRequest(_message.Message):
         recursive: _builtins.bool = ...,
         allow_missing: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        root: _builtins.str = ...,
+        override_permissions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_missing", b"allow_missing", "cwd", b"cwd", "path", b"path", "recursive", b"recursive", "request_id", b"request_id", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_missing", b"allow_missing", "cwd", b"cwd", "override_permissions", b"override_permissions", "path", b"path", "recursive", b"recursive", "request_id", b"request_id", "root", b"root", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -472,7 +673,7 @@ Global___RemoveFileRequest: _TypeAlias = RemoveFileRequest  # noqa: Y015
 
 @_typing.final
 class WatchFilesRequest(_message.Message):
-    """The request of WatchFiles."""
+    """The request of WatchFiles and of CreateWatch."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -481,6 +682,8 @@ class WatchFilesRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     CWD_FIELD_NUMBER: _builtins.int
     RECURSIVE_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    OVERRIDE_PERMISSIONS_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     path: _builtins.str
@@ -491,6 +694,10 @@ class WatchFilesRequest(_message.Message):
     """Where a relative path starts. The default is the sandbox's working folder, or the user's home."""
     recursive: _builtins.bool
     """Also watches every folder below that the user can read, including ones that are made later."""
+    root: _builtins.str
+    """A folder that stands for `/` in this call, and that no link or `..` leads out of."""
+    override_permissions: _builtins.bool
+    """Does whatever root could. What it makes still belongs to `user`."""
     def __init__(
         self,
         *,
@@ -499,10 +706,12 @@ class WatchFilesRequest(_message.Message):
         user: _builtins.str = ...,
         cwd: _builtins.str = ...,
         recursive: _builtins.bool = ...,
+        root: _builtins.str = ...,
+        override_permissions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "path", b"path", "recursive", b"recursive", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "override_permissions", b"override_permissions", "path", b"path", "recursive", b"recursive", "root", b"root", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -531,6 +740,76 @@ class WatchFilesResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WatchFilesResponse: _TypeAlias = WatchFilesResponse  # noqa: Y015
+
+@_typing.final
+class Watch(_message.Message):
+    """A watch that is polled. It ends if that is not done for an hour."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
+    HAS_MORE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Names the watch in PollWatch."""
+    path: _builtins.str
+    """The folder's absolute path."""
+    has_more: _builtins.bool
+    """More have been collected than one answer holds."""
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___FileEvent]:
+        """The changes since the last poll, oldest first."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        path: _builtins.str = ...,
+        events: _abc.Iterable[Global___FileEvent] | None = ...,
+        has_more: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "has_more", b"has_more", "id", b"id", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Watch: _TypeAlias = Watch  # noqa: Y015
+
+@_typing.final
+class PollWatchRequest(_message.Message):
+    """The request of PollWatch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    WATCH_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    watch: _builtins.str
+    """The watch's id."""
+    end: _builtins.bool
+    """Ends the watch after this answer."""
+    request_id: _builtins.str
+    """Optional. A repeat with the same value gets the same answer."""
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        watch: _builtins.str = ...,
+        end: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "request_id", b"request_id", "sandbox", b"sandbox", "watch", b"watch"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PollWatchRequest: _TypeAlias = PollWatchRequest  # noqa: Y015
 
 @_typing.final
 class FileEvent(_message.Message):
@@ -668,6 +947,7 @@ class UploadFilesRequest(_message.Message):
     PIECES_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     OVERRIDE_PERMISSIONS_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     path: _builtins.str
@@ -680,6 +960,8 @@ class UploadFilesRequest(_message.Message):
     """Marks the last request. A stream that ends without it fails, and keeps only its whole files."""
     override_permissions: _builtins.bool
     """Writes wherever root could. The copies still belong to `user`."""
+    root: _builtins.str
+    """A folder that stands for `/` in this call, and that no link or `..` leads out of."""
     @_builtins.property
     def pieces(self) -> _containers.RepeatedCompositeFieldContainer[Global___TreePiece]:
         """The next pieces: up to 1000, with up to 1 MiB of data in all."""
@@ -694,10 +976,11 @@ class UploadFilesRequest(_message.Message):
         pieces: _abc.Iterable[Global___TreePiece] | None = ...,
         finish: _builtins.bool = ...,
         override_permissions: _builtins.bool = ...,
+        root: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "finish", b"finish", "override_permissions", b"override_permissions", "path", b"path", "pieces", b"pieces", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "finish", b"finish", "override_permissions", b"override_permissions", "path", b"path", "pieces", b"pieces", "root", b"root", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -714,6 +997,8 @@ class DownloadFilesRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     CWD_FIELD_NUMBER: _builtins.int
     MEASURE_FIELD_NUMBER: _builtins.int
+    ROOT_FIELD_NUMBER: _builtins.int
+    OVERRIDE_PERMISSIONS_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     path: _builtins.str
@@ -724,6 +1009,10 @@ class DownloadFilesRequest(_message.Message):
     """Where a relative path starts. The default is the sandbox's working folder, or the user's home."""
     measure: _builtins.bool
     """Adds up the files' sizes first, for `total_bytes`."""
+    root: _builtins.str
+    """A folder that stands for `/` in this call, and that no link or `..` leads out of."""
+    override_permissions: _builtins.bool
+    """Does whatever root could. What it makes still belongs to `user`."""
     def __init__(
         self,
         *,
@@ -732,10 +1021,12 @@ class DownloadFilesRequest(_message.Message):
         user: _builtins.str = ...,
         cwd: _builtins.str = ...,
         measure: _builtins.bool = ...,
+        root: _builtins.str = ...,
+        override_permissions: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "measure", b"measure", "path", b"path", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cwd", b"cwd", "measure", b"measure", "override_permissions", b"override_permissions", "path", b"path", "root", b"root", "sandbox", b"sandbox", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,6 +32,9 @@ class FileServiceStub:
     Each call acts as a user of the guest, whose kernel checks the permissions. A relative path
     starts at `cwd`, and `~/` at the user's home. A byte of a path that is not UTF-8 is spelt as a
     NUL and two lower-case hex digits, which no other path can hold.
+
+    A volume's id can stand in place of a sandbox's. The call is then served by the sandbox that holds
+    the volume, or by one that is made for the purpose, and has the top of the volume as its `root`.
     """
 
     def __init__(self, channel):
@@ -70,6 +73,11 @@ class FileServiceStub:
                 request_serializer=skerry_dot_v1_dot_file__pb2.MoveFileRequest.SerializeToString,
                 response_deserializer=skerry_dot_v1_dot_file__pb2.FileInfo.FromString,
                 _registered_method=True)
+        self.UpdateFile = channel.unary_unary(
+                '/skerry.v1.FileService/UpdateFile',
+                request_serializer=skerry_dot_v1_dot_file__pb2.UpdateFileRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_file__pb2.FileInfo.FromString,
+                _registered_method=True)
         self.RemoveFile = channel.unary_unary(
                 '/skerry.v1.FileService/RemoveFile',
                 request_serializer=skerry_dot_v1_dot_file__pb2.RemoveFileRequest.SerializeToString,
@@ -79,6 +87,16 @@ class FileServiceStub:
                 '/skerry.v1.FileService/WatchFiles',
                 request_serializer=skerry_dot_v1_dot_file__pb2.WatchFilesRequest.SerializeToString,
                 response_deserializer=skerry_dot_v1_dot_file__pb2.WatchFilesResponse.FromString,
+                _registered_method=True)
+        self.CreateWatch = channel.unary_unary(
+                '/skerry.v1.FileService/CreateWatch',
+                request_serializer=skerry_dot_v1_dot_file__pb2.WatchFilesRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_file__pb2.Watch.FromString,
+                _registered_method=True)
+        self.PollWatch = channel.unary_unary(
+                '/skerry.v1.FileService/PollWatch',
+                request_serializer=skerry_dot_v1_dot_file__pb2.PollWatchRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_file__pb2.Watch.FromString,
                 _registered_method=True)
         self.UploadFiles = channel.stream_unary(
                 '/skerry.v1.FileService/UploadFiles',
@@ -98,6 +116,9 @@ class FileServiceServicer:
     Each call acts as a user of the guest, whose kernel checks the permissions. A relative path
     starts at `cwd`, and `~/` at the user's home. A byte of a path that is not UTF-8 is spelt as a
     NUL and two lower-case hex digits, which no other path can hold.
+
+    A volume's id can stand in place of a sandbox's. The call is then served by the sandbox that holds
+    the volume, or by one that is made for the purpose, and has the top of the volume as its `root`.
     """
 
     def ReadFile(self, request, context):
@@ -142,6 +163,13 @@ class FileServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateFile(self, request, context):
+        """Changes the mode or the owner of a file or a folder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RemoveFile(self, request, context):
         """Removes a file, a folder or a link, but never what a link leads to.
         """
@@ -151,6 +179,21 @@ class FileServiceServicer:
 
     def WatchFiles(self, request, context):
         """Streams the changes in a folder, until the folder is removed or moved.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateWatch(self, request, context):
+        """Begins to collect the changes in a folder, in the guest, for a caller that keeps no stream open.
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PollWatch(self, request, context):
+        """Takes what a watch has collected. That includes every change that was made before this call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -203,6 +246,11 @@ def add_FileServiceServicer_to_server(servicer, server):
                     request_deserializer=skerry_dot_v1_dot_file__pb2.MoveFileRequest.FromString,
                     response_serializer=skerry_dot_v1_dot_file__pb2.FileInfo.SerializeToString,
             ),
+            'UpdateFile': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateFile,
+                    request_deserializer=skerry_dot_v1_dot_file__pb2.UpdateFileRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_file__pb2.FileInfo.SerializeToString,
+            ),
             'RemoveFile': grpc.unary_unary_rpc_method_handler(
                     servicer.RemoveFile,
                     request_deserializer=skerry_dot_v1_dot_file__pb2.RemoveFileRequest.FromString,
@@ -212,6 +260,16 @@ def add_FileServiceServicer_to_server(servicer, server):
                     servicer.WatchFiles,
                     request_deserializer=skerry_dot_v1_dot_file__pb2.WatchFilesRequest.FromString,
                     response_serializer=skerry_dot_v1_dot_file__pb2.WatchFilesResponse.SerializeToString,
+            ),
+            'CreateWatch': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateWatch,
+                    request_deserializer=skerry_dot_v1_dot_file__pb2.WatchFilesRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_file__pb2.Watch.SerializeToString,
+            ),
+            'PollWatch': grpc.unary_unary_rpc_method_handler(
+                    servicer.PollWatch,
+                    request_deserializer=skerry_dot_v1_dot_file__pb2.PollWatchRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_file__pb2.Watch.SerializeToString,
             ),
             'UploadFiles': grpc.stream_unary_rpc_method_handler(
                     servicer.UploadFiles,
@@ -237,6 +295,9 @@ class FileService:
     Each call acts as a user of the guest, whose kernel checks the permissions. A relative path
     starts at `cwd`, and `~/` at the user's home. A byte of a path that is not UTF-8 is spelt as a
     NUL and two lower-case hex digits, which no other path can hold.
+
+    A volume's id can stand in place of a sandbox's. The call is then served by the sandbox that holds
+    the volume, or by one that is made for the purpose, and has the top of the volume as its `root`.
     """
 
     @staticmethod
@@ -402,6 +463,33 @@ class FileService:
             _registered_method=True)
 
     @staticmethod
+    def UpdateFile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.FileService/UpdateFile',
+            skerry_dot_v1_dot_file__pb2.UpdateFileRequest.SerializeToString,
+            skerry_dot_v1_dot_file__pb2.FileInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def RemoveFile(request,
             target,
             options=(),
@@ -445,6 +533,60 @@ class FileService:
             '/skerry.v1.FileService/WatchFiles',
             skerry_dot_v1_dot_file__pb2.WatchFilesRequest.SerializeToString,
             skerry_dot_v1_dot_file__pb2.WatchFilesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateWatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.FileService/CreateWatch',
+            skerry_dot_v1_dot_file__pb2.WatchFilesRequest.SerializeToString,
+            skerry_dot_v1_dot_file__pb2.Watch.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PollWatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.FileService/PollWatch',
+            skerry_dot_v1_dot_file__pb2.PollWatchRequest.SerializeToString,
+            skerry_dot_v1_dot_file__pb2.Watch.FromString,
             options,
             channel_credentials,
             insecure,

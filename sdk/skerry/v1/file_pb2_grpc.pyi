@@ -33,6 +33,9 @@ class FileServiceStub:
     Each call acts as a user of the guest, whose kernel checks the permissions. A relative path
     starts at `cwd`, and `~/` at the user's home. A byte of a path that is not UTF-8 is spelt as a
     NUL and two lower-case hex digits, which no other path can hold.
+
+    A volume's id can stand in place of a sandbox's. The call is then served by the sandbox that holds
+    the volume, or by one that is made for the purpose, and has the top of the volume as its `root`.
     """
 
     @_typing.overload
@@ -51,10 +54,18 @@ class FileServiceStub:
     """Makes a folder, and any that are missing above it."""
     MoveFile: _grpc.UnaryUnaryMultiCallable[_file_pb2.MoveFileRequest, _file_pb2.FileInfo]
     """Gives a file, a folder or a link another path."""
+    UpdateFile: _grpc.UnaryUnaryMultiCallable[_file_pb2.UpdateFileRequest, _file_pb2.FileInfo]
+    """Changes the mode or the owner of a file or a folder."""
     RemoveFile: _grpc.UnaryUnaryMultiCallable[_file_pb2.RemoveFileRequest, _empty_pb2.Empty]
     """Removes a file, a folder or a link, but never what a link leads to."""
     WatchFiles: _grpc.UnaryStreamMultiCallable[_file_pb2.WatchFilesRequest, _file_pb2.WatchFilesResponse]
     """Streams the changes in a folder, until the folder is removed or moved."""
+    CreateWatch: _grpc.UnaryUnaryMultiCallable[_file_pb2.WatchFilesRequest, _file_pb2.Watch]
+    """Begins to collect the changes in a folder, in the guest, for a caller that keeps no stream open.
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    """
+    PollWatch: _grpc.UnaryUnaryMultiCallable[_file_pb2.PollWatchRequest, _file_pb2.Watch]
+    """Takes what a watch has collected. That includes every change that was made before this call."""
     UploadFiles: _grpc.StreamUnaryMultiCallable[_file_pb2.UploadFilesRequest, _empty_pb2.Empty]
     """Copies a tree into the sandbox, over what is there. Each file is replaced in one step."""
     DownloadFiles: _grpc.UnaryStreamMultiCallable[_file_pb2.DownloadFilesRequest, _file_pb2.DownloadFilesResponse]
@@ -67,6 +78,9 @@ class FileServiceAsyncStub(FileServiceStub):
     Each call acts as a user of the guest, whose kernel checks the permissions. A relative path
     starts at `cwd`, and `~/` at the user's home. A byte of a path that is not UTF-8 is spelt as a
     NUL and two lower-case hex digits, which no other path can hold.
+
+    A volume's id can stand in place of a sandbox's. The call is then served by the sandbox that holds
+    the volume, or by one that is made for the purpose, and has the top of the volume as its `root`.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -82,10 +96,18 @@ class FileServiceAsyncStub(FileServiceStub):
     """Makes a folder, and any that are missing above it."""
     MoveFile: _aio.UnaryUnaryMultiCallable[_file_pb2.MoveFileRequest, _file_pb2.FileInfo]  # type: ignore[assignment]
     """Gives a file, a folder or a link another path."""
+    UpdateFile: _aio.UnaryUnaryMultiCallable[_file_pb2.UpdateFileRequest, _file_pb2.FileInfo]  # type: ignore[assignment]
+    """Changes the mode or the owner of a file or a folder."""
     RemoveFile: _aio.UnaryUnaryMultiCallable[_file_pb2.RemoveFileRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Removes a file, a folder or a link, but never what a link leads to."""
     WatchFiles: _aio.UnaryStreamMultiCallable[_file_pb2.WatchFilesRequest, _file_pb2.WatchFilesResponse]  # type: ignore[assignment]
     """Streams the changes in a folder, until the folder is removed or moved."""
+    CreateWatch: _aio.UnaryUnaryMultiCallable[_file_pb2.WatchFilesRequest, _file_pb2.Watch]  # type: ignore[assignment]
+    """Begins to collect the changes in a folder, in the guest, for a caller that keeps no stream open.
+    buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+    """
+    PollWatch: _aio.UnaryUnaryMultiCallable[_file_pb2.PollWatchRequest, _file_pb2.Watch]  # type: ignore[assignment]
+    """Takes what a watch has collected. That includes every change that was made before this call."""
     UploadFiles: _aio.StreamUnaryMultiCallable[_file_pb2.UploadFilesRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Copies a tree into the sandbox, over what is there. Each file is replaced in one step."""
     DownloadFiles: _aio.UnaryStreamMultiCallable[_file_pb2.DownloadFilesRequest, _file_pb2.DownloadFilesResponse]  # type: ignore[assignment]
@@ -97,6 +119,9 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
     Each call acts as a user of the guest, whose kernel checks the permissions. A relative path
     starts at `cwd`, and `~/` at the user's home. A byte of a path that is not UTF-8 is spelt as a
     NUL and two lower-case hex digits, which no other path can hold.
+
+    A volume's id can stand in place of a sandbox's. The call is then served by the sandbox that holds
+    the volume, or by one that is made for the purpose, and has the top of the volume as its `root`.
     """
 
     @_abc_1.abstractmethod
@@ -148,6 +173,14 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         """Gives a file, a folder or a link another path."""
 
     @_abc_1.abstractmethod
+    def UpdateFile(
+        self,
+        request: _file_pb2.UpdateFileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_file_pb2.FileInfo, _abc.Awaitable[_file_pb2.FileInfo]]:
+        """Changes the mode or the owner of a file or a folder."""
+
+    @_abc_1.abstractmethod
     def RemoveFile(
         self,
         request: _file_pb2.RemoveFileRequest,
@@ -162,6 +195,24 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_file_pb2.WatchFilesResponse], _abc.AsyncIterator[_file_pb2.WatchFilesResponse]]:
         """Streams the changes in a folder, until the folder is removed or moved."""
+
+    @_abc_1.abstractmethod
+    def CreateWatch(
+        self,
+        request: _file_pb2.WatchFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_file_pb2.Watch, _abc.Awaitable[_file_pb2.Watch]]:
+        """Begins to collect the changes in a folder, in the guest, for a caller that keeps no stream open.
+        buf:lint:ignore RPC_REQUEST_STANDARD_NAME
+        """
+
+    @_abc_1.abstractmethod
+    def PollWatch(
+        self,
+        request: _file_pb2.PollWatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_file_pb2.Watch, _abc.Awaitable[_file_pb2.Watch]]:
+        """Takes what a watch has collected. That includes every change that was made before this call."""
 
     @_abc_1.abstractmethod
     def UploadFiles(

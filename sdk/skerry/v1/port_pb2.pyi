@@ -25,22 +25,26 @@ class ConnectPortRequest(_message.Message):
     SANDBOX_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    SKIP_LOOPBACK_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name. Read from the first request only."""
     port: _builtins.int
     """From 1 to 65535. Read from the first request only."""
     data: _builtins.bytes
     """Bytes for the server."""
+    skip_loopback: _builtins.bool
+    """Does not try the guest's loopback. Read from the first request only."""
     def __init__(
         self,
         *,
         sandbox: _builtins.str = ...,
         port: _builtins.int = ...,
         data: _builtins.bytes = ...,
+        skip_loopback: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "port", b"port", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "port", b"port", "sandbox", b"sandbox", "skip_loopback", b"skip_loopback"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

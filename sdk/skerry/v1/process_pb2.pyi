@@ -26,6 +26,26 @@ class Process(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class EnvEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
@@ -39,6 +59,7 @@ class Process(_message.Message):
     OUTPUT_BYTES_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
     EXIT_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the process in other calls."""
     name: _builtins.str
@@ -73,6 +94,10 @@ class Process(_message.Message):
     def exit(self) -> Global___ProcessEvent.Exit:
         """How it ended. Absent while it runs."""
 
+    @_builtins.property
+    def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The variables that its request gave, cut after 1024 characters in all."""
+
     def __init__(
         self,
         *,
@@ -89,10 +114,11 @@ class Process(_message.Message):
         output_bytes: _builtins.int = ...,
         start_time: _timestamp_pb2.Timestamp | None = ...,
         exit: Global___ProcessEvent.Exit | None = ...,
+        env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["exit", b"exit", "start_time", b"start_time", "terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "detached", b"detached", "exit", b"exit", "id", b"id", "name", b"name", "output_bytes", b"output_bytes", "pid", b"pid", "retained_offset", b"retained_offset", "start_time", b"start_time", "stdin_open", b"stdin_open", "terminal", b"terminal", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["argv", b"argv", "cwd", b"cwd", "detached", b"detached", "env", b"env", "exit", b"exit", "id", b"id", "name", b"name", "output_bytes", b"output_bytes", "pid", b"pid", "retained_offset", b"retained_offset", "start_time", b"start_time", "stdin_open", b"stdin_open", "terminal", b"terminal", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -169,7 +195,9 @@ class RunProcessRequest(_message.Message):
     shell: _builtins.str
     """A line for `bash -c`, or for `sh -c` where there is no bash."""
     cwd: _builtins.str
-    """The working folder. It defaults to the user's home, and a relative one starts there."""
+    """The working folder. The default, and the start of a relative one, is the sandbox's working
+    folder or else the user's home, which `~` always means.
+    """
     user: _builtins.str
     """A name or uid, and after a colon any group or gid. The default is the sandbox's user, or root."""
     stdin: _builtins.bytes
@@ -239,7 +267,7 @@ class GetProcessRequest(_message.Message):
     sandbox: _builtins.str
     """The sandbox's id or name."""
     process: _builtins.str
-    """The process's id or name."""
+    """The process's id, its name or, while it runs, its pid."""
     def __init__(
         self,
         *,
@@ -329,7 +357,7 @@ class WaitProcessRequest(_message.Message):
     sandbox: _builtins.str
     """The sandbox's id or name."""
     process: _builtins.str
-    """The process's id or name."""
+    """The process's id, its name or, while it runs, its pid."""
     detach: _builtins.bool
     """Makes the process detached first, for a caller who has given up reading its output."""
     @_builtins.property
@@ -365,7 +393,7 @@ class AttachProcessRequest(_message.Message):
     sandbox: _builtins.str
     """The sandbox's id or name."""
     process: _builtins.str
-    """The process's id or name."""
+    """The process's id, its name or, while it runs, its pid."""
     offset: _builtins.int
     """Where to continue: the last event's offset plus the length of its data."""
     passive: _builtins.bool
@@ -501,7 +529,7 @@ class WriteProcessStdinRequest(_message.Message):
     sandbox: _builtins.str
     """The sandbox's id or name."""
     process: _builtins.str
-    """The process's id or name."""
+    """The process's id, its name or, while it runs, its pid."""
     data: _builtins.bytes
     """Up to 1 MiB."""
     offset: _builtins.int
@@ -570,7 +598,7 @@ class SignalProcessRequest(_message.Message):
     sandbox: _builtins.str
     """The sandbox's id or name."""
     process: _builtins.str
-    """The process's id or name."""
+    """The process's id, its name or, while it runs, its pid."""
     signal: _builtins.int
     """The signal's number on Linux."""
     def __init__(
@@ -600,7 +628,7 @@ class ResizeProcessTerminalRequest(_message.Message):
     sandbox: _builtins.str
     """The sandbox's id or name."""
     process: _builtins.str
-    """The process's id or name."""
+    """The process's id, its name or, while it runs, its pid."""
     @_builtins.property
     def terminal(self) -> Global___Terminal:
         """The new size."""

@@ -115,6 +115,26 @@ class Sandbox(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AnnotationsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
@@ -139,6 +159,11 @@ class Sandbox(_message.Message):
     CWD_FIELD_NUMBER: _builtins.int
     TEMPLATE_VERSION_FIELD_NUMBER: _builtins.int
     VOLUMES_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    INGRESS_FIELD_NUMBER: _builtins.int
+    ANNOTATIONS_FIELD_NUMBER: _builtins.int
+    STATE_TIME_FIELD_NUMBER: _builtins.int
+    IS_DISK_ONLY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Output only. Starts with `sbx-`, and is also the guest's hostname."""
     name: _builtins.str
@@ -177,6 +202,8 @@ class Sandbox(_message.Message):
     """
     template_version: _builtins.str
     """Output only. The id of the template's version. It is empty for `base`."""
+    is_disk_only: _builtins.bool
+    """Output only. It is suspended without its memory, so a resume is a boot."""
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Environment variables for every command. The guest can read them, so they are not for secrets."""
@@ -209,6 +236,22 @@ class Sandbox(_message.Message):
     def volumes(self) -> _containers.RepeatedCompositeFieldContainer[Global___VolumeMount]:
         """The volumes that it holds for as long as it exists."""
 
+    @_builtins.property
+    def deadline(self) -> Global___Deadline:
+        """When each of its runs ends, however busy it is. The default is never."""
+
+    @_builtins.property
+    def ingress(self) -> Global___Ingress:
+        """Who can reach its ports with no API key."""
+
+    @_builtins.property
+    def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The caller's own notes, of up to 256 KiB in all. Lists cannot be filtered by them."""
+
+    @_builtins.property
+    def state_time(self) -> _timestamp_pb2.Timestamp:
+        """Output only. When it entered its state."""
+
     def __init__(
         self,
         *,
@@ -236,14 +279,144 @@ class Sandbox(_message.Message):
         cwd: _builtins.str = ...,
         template_version: _builtins.str = ...,
         volumes: _abc.Iterable[Global___VolumeMount] | None = ...,
+        deadline: Global___Deadline | None = ...,
+        ingress: Global___Ingress | None = ...,
+        annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        state_time: _timestamp_pb2.Timestamp | None = ...,
+        is_disk_only: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "idle", b"idle", "policy", b"policy", "schedule", b"schedule"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "deadline", b"deadline", "idle", b"idle", "ingress", b"ingress", "policy", b"policy", "schedule", b"schedule", "state_time", b"state_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "create_time", b"create_time", "cwd", b"cwd", "disk_mib", b"disk_mib", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "idle", b"idle", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "parent", b"parent", "policy", b"policy", "schedule", b"schedule", "secrets", b"secrets", "state", b"state", "template", b"template", "template_version", b"template_version", "user", b"user", "vcpus", b"vcpus", "vmm", b"vmm", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "checkpoint", b"checkpoint", "create_time", b"create_time", "cwd", b"cwd", "deadline", b"deadline", "disk_mib", b"disk_mib", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "idle", b"idle", "ingress", b"ingress", "is_disk_only", b"is_disk_only", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "parent", b"parent", "policy", b"policy", "schedule", b"schedule", "secrets", b"secrets", "state", b"state", "state_time", b"state_time", "template", b"template", "template_version", b"template_version", "user", b"user", "vcpus", b"vcpus", "vmm", b"vmm", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Sandbox: _TypeAlias = Sandbox  # noqa: Y015
+
+@_typing.final
+class Deadline(_message.Message):
+    """The end of a run, which begins with a create or with a resume from suspension."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Action:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _ActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Deadline._Action.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        ACTION_UNSPECIFIED: Deadline._Action.ValueType  # 0
+        """The same as ACTION_DELETE."""
+        ACTION_DELETE: Deadline._Action.ValueType  # 1
+        """It is deleted."""
+        ACTION_SUSPEND: Deadline._Action.ValueType  # 2
+        """It is suspended."""
+        ACTION_SUSPEND_DISK: Deadline._Action.ValueType  # 3
+        """It is suspended without its memory."""
+
+    class Action(_Action, metaclass=_ActionEnumTypeWrapper):
+        """What is done to the sandbox."""
+
+    ACTION_UNSPECIFIED: Deadline.Action.ValueType  # 0
+    """The same as ACTION_DELETE."""
+    ACTION_DELETE: Deadline.Action.ValueType  # 1
+    """It is deleted."""
+    ACTION_SUSPEND: Deadline.Action.ValueType  # 2
+    """It is suspended."""
+    ACTION_SUSPEND_DISK: Deadline.Action.ValueType  # 3
+    """It is suspended without its memory."""
+
+    AFTER_FIELD_NUMBER: _builtins.int
+    AFTER_RESUME_FIELD_NUMBER: _builtins.int
+    ACTION_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    action: Global___Deadline.Action.ValueType
+    """What happens then."""
+    @_builtins.property
+    def after(self) -> _duration_pb2.Duration:
+        """How many whole seconds the first run lasts, or 0 for no end."""
+
+    @_builtins.property
+    def after_resume(self) -> _duration_pb2.Duration:
+        """How long each later run lasts. The default is `after`."""
+
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """Output only. When the present run ends. It is unset while the sandbox is suspended."""
+
+    def __init__(
+        self,
+        *,
+        after: _duration_pb2.Duration | None = ...,
+        after_resume: _duration_pb2.Duration | None = ...,
+        action: Global___Deadline.Action.ValueType = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "after_resume", b"after_resume", "time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "after", b"after", "after_resume", b"after_resume", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Deadline: _TypeAlias = Deadline  # noqa: Y015
+
+@_typing.final
+class Ingress(_message.Message):
+    """The way in to a sandbox's ports for callers that have a token for its ports, or nothing at all."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AnnotationsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PUBLIC_FIELD_NUMBER: _builtins.int
+    PRIVATE_PORTS_FIELD_NUMBER: _builtins.int
+    PRIVATE_LOOPBACK_FIELD_NUMBER: _builtins.int
+    ANNOTATIONS_FIELD_NUMBER: _builtins.int
+    public: _builtins.bool
+    """Lets in anyone who knows the sandbox's id."""
+    private_loopback: _builtins.bool
+    """Closes to them the servers that listen on the guest's loopback alone."""
+    @_builtins.property
+    def private_ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Ports that are closed to these callers all the same."""
+
+    @_builtins.property
+    def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Notes that these callers can read, for a proxy in front of the ports."""
+
+    def __init__(
+        self,
+        *,
+        public: _builtins.bool = ...,
+        private_ports: _abc.Iterable[_builtins.int] | None = ...,
+        private_loopback: _builtins.bool = ...,
+        annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "private_loopback", b"private_loopback", "private_ports", b"private_ports", "public", b"public"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Ingress: _TypeAlias = Ingress  # noqa: Y015
 
 @_typing.final
 class VolumeMount(_message.Message):
@@ -294,6 +467,7 @@ class IdlePolicy(_message.Message):
     LIFETIME_FIELD_NUMBER: _builtins.int
     COUNT_DETACHED_FIELD_NUMBER: _builtins.int
     MANUAL_WAKE_FIELD_NUMBER: _builtins.int
+    KEEP_SUSPENDED_FIELD_NUMBER: _builtins.int
     count_detached: _builtins.bool
     """Counts a running process as activity even if no caller is attached to it."""
     manual_wake: _builtins.bool
@@ -314,6 +488,10 @@ class IdlePolicy(_message.Message):
     def lifetime(self) -> _duration_pb2.Duration:
         """It is deleted this long after its create, however busy it is. The default is never."""
 
+    @_builtins.property
+    def keep_suspended(self) -> _duration_pb2.Duration:
+        """It is deleted once it has been suspended for this long. The default is never."""
+
     def __init__(
         self,
         *,
@@ -323,10 +501,11 @@ class IdlePolicy(_message.Message):
         lifetime: _duration_pb2.Duration | None = ...,
         count_detached: _builtins.bool = ...,
         manual_wake: _builtins.bool = ...,
+        keep_suspended: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["delete_after", b"delete_after", "lifetime", b"lifetime", "pause_after", b"pause_after", "suspend_after", b"suspend_after"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["delete_after", b"delete_after", "keep_suspended", b"keep_suspended", "lifetime", b"lifetime", "pause_after", b"pause_after", "suspend_after", b"suspend_after"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count_detached", b"count_detached", "delete_after", b"delete_after", "lifetime", b"lifetime", "manual_wake", b"manual_wake", "pause_after", b"pause_after", "suspend_after", b"suspend_after"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count_detached", b"count_detached", "delete_after", b"delete_after", "keep_suspended", b"keep_suspended", "lifetime", b"lifetime", "manual_wake", b"manual_wake", "pause_after", b"pause_after", "suspend_after", b"suspend_after"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -382,6 +561,10 @@ class Policy(_message.Message):
 
     ALLOW_FIELD_NUMBER: _builtins.int
     DENY_FIELD_NUMBER: _builtins.int
+    HEADERS_FIELD_NUMBER: _builtins.int
+    RESET_REFUSED_FIELD_NUMBER: _builtins.int
+    reset_refused: _builtins.bool
+    """Resets a connection that the rules refuse, where it would be answered with a 403 page."""
     @_builtins.property
     def allow(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A name alone allows HTTP and HTTPS, which the gateway terminates. `tls://NAME` passes TLS on
@@ -392,19 +575,57 @@ class Policy(_message.Message):
     def deny(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Exceptions, which win over every rule in `allow`."""
 
+    @_builtins.property
+    def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeaderRule]:
+        """Headers that are set in its HTTPS requests. They do not allow a host."""
+
     def __init__(
         self,
         *,
         allow: _abc.Iterable[_builtins.str] | None = ...,
         deny: _abc.Iterable[_builtins.str] | None = ...,
+        headers: _abc.Iterable[Global___HeaderRule] | None = ...,
+        reset_refused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "deny", b"deny"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow", b"allow", "deny", b"deny", "headers", b"headers", "reset_refused", b"reset_refused"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Policy: _TypeAlias = Policy  # noqa: Y015
+
+@_typing.final
+class HeaderRule(_message.Message):
+    """A header that the gateway sets, in place of any that the guest sent. A request gets the rules of
+    the most specific host that matches it, and no others.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    """A name, or `*.NAME`."""
+    name: _builtins.str
+    """The header's name."""
+    value: _builtins.str
+    """Its value. `${secrets.NAME}` in it stands for an unbound secret that the sandbox has attached."""
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        name: _builtins.str = ...,
+        value: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "name", b"name", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HeaderRule: _TypeAlias = HeaderRule  # noqa: Y015
 
 @_typing.final
 class CreateSandboxRequest(_message.Message):
@@ -489,13 +710,29 @@ class ListSandboxesRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    CREATED_SINCE_FIELD_NUMBER: _builtins.int
+    OLDEST_FIRST_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """The most sandboxes to return. The default is 100, and more than 1000 counts as 1000."""
     page_token: _builtins.str
-    """The previous page's `next_page_token`. The labels must be the same as they were then."""
+    """The previous page's `next_page_token`. The other fields must be the same as they were then."""
+    source: _builtins.str
+    """Optional. Only those from the template of this name, or from the checkpoint with this id."""
+    oldest_first: _builtins.bool
+    """Lists the oldest first."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Returns only the sandboxes that have all of these labels."""
+
+    @_builtins.property
+    def states(self) -> _containers.RepeatedScalarFieldContainer[Global___Sandbox.State.ValueType]:
+        """Optional. Only those in one of these states."""
+
+    @_builtins.property
+    def created_since(self) -> _timestamp_pb2.Timestamp:
+        """Optional. Only those that were created at this time or later."""
 
     def __init__(
         self,
@@ -503,10 +740,14 @@ class ListSandboxesRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        states: _abc.Iterable[Global___Sandbox.State.ValueType] | None = ...,
+        source: _builtins.str = ...,
+        created_since: _timestamp_pb2.Timestamp | None = ...,
+        oldest_first: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["created_since", b"created_since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["labels", b"labels", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_since", b"created_since", "labels", b"labels", "oldest_first", b"oldest_first", "page_size", b"page_size", "page_token", b"page_token", "source", b"source", "states", b"states"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -557,7 +798,9 @@ class UpdateSandboxRequest(_message.Message):
 
     @_builtins.property
     def update_mask(self) -> _field_mask_pb2.FieldMask:
-        """Any of `policy`, `secrets`, `idle` and `schedule`. The default is those that are set."""
+        """Any of `policy`, `secrets`, `idle`, `schedule`, `ingress`, `labels` and `annotations`. The
+        default is those that are set.
+        """
 
     def __init__(
         self,
@@ -573,6 +816,42 @@ class UpdateSandboxRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UpdateSandboxRequest: _TypeAlias = UpdateSandboxRequest  # noqa: Y015
+
+@_typing.final
+class SetSandboxDeadlineRequest(_message.Message):
+    """The request of SetSandboxDeadline."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    ONLY_LATER_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    request_id: _builtins.str
+    """Optional. A repeat with the same value, within a day, changes nothing."""
+    only_later: _builtins.bool
+    """Leaves a deadline that is later than that, or a run that has none, as it is."""
+    @_builtins.property
+    def after(self) -> _duration_pb2.Duration:
+        """Whole seconds from now. With 0 the run ends at once."""
+
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        after: _duration_pb2.Duration | None = ...,
+        only_later: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["after", b"after"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "only_later", b"only_later", "request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetSandboxDeadlineRequest: _TypeAlias = SetSandboxDeadlineRequest  # noqa: Y015
 
 @_typing.final
 class PauseSandboxRequest(_message.Message):
@@ -608,19 +887,23 @@ class SuspendSandboxRequest(_message.Message):
 
     SANDBOX_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    DISK_ONLY_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """The sandbox's id or name."""
     request_id: _builtins.str
     """Optional. A repeat with the same value, within a day, is carried out once."""
+    disk_only: _builtins.bool
+    """Keeps the files and not the memory, so that a resume is a boot."""
     def __init__(
         self,
         *,
         sandbox: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        disk_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk_only", b"disk_only", "request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -777,7 +1060,7 @@ class ForkSandboxResponse(_message.Message):
     SANDBOXES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Sandbox]:
-        """Each has the parent's policy, labels, idle policy and schedule, and no name."""
+        """Each has the parent's settings, a run of its own, and no name."""
 
     def __init__(
         self,

@@ -62,6 +62,11 @@ class SandboxServiceStub:
                 request_serializer=skerry_dot_v1_dot_sandbox__pb2.UpdateSandboxRequest.SerializeToString,
                 response_deserializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
                 _registered_method=True)
+        self.SetSandboxDeadline = channel.unary_unary(
+                '/skerry.v1.SandboxService/SetSandboxDeadline',
+                request_serializer=skerry_dot_v1_dot_sandbox__pb2.SetSandboxDeadlineRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+                _registered_method=True)
         self.PauseSandbox = channel.unary_unary(
                 '/skerry.v1.SandboxService/PauseSandbox',
                 request_serializer=skerry_dot_v1_dot_sandbox__pb2.PauseSandboxRequest.SerializeToString,
@@ -128,15 +133,22 @@ class SandboxServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListSandboxes(self, request, context):
-        """Lists the sandboxes that have not been deleted, newest first.
+        """Lists the sandboxes that have not been deleted, newest first unless asked otherwise.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UpdateSandbox(self, request, context):
-        """Replaces a sandbox's policy, secrets, idle policy or schedule. It returns when they are in
-        force, and the connections that are no longer allowed are closed.
+        """Replaces the fields of a sandbox that can change. It returns when they are in force, and the
+        outgoing connections that are no longer allowed are closed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetSandboxDeadline(self, request, context):
+        """Moves the deadline of a sandbox that has a VM. One that has passed cannot be moved.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -219,6 +231,11 @@ def add_SandboxServiceServicer_to_server(servicer, server):
             'UpdateSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.UpdateSandbox,
                     request_deserializer=skerry_dot_v1_dot_sandbox__pb2.UpdateSandboxRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
+            ),
+            'SetSandboxDeadline': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetSandboxDeadline,
+                    request_deserializer=skerry_dot_v1_dot_sandbox__pb2.SetSandboxDeadlineRequest.FromString,
                     response_serializer=skerry_dot_v1_dot_sandbox__pb2.Sandbox.SerializeToString,
             ),
             'PauseSandbox': grpc.unary_unary_rpc_method_handler(
@@ -375,6 +392,33 @@ class SandboxService:
             target,
             '/skerry.v1.SandboxService/UpdateSandbox',
             skerry_dot_v1_dot_sandbox__pb2.UpdateSandboxRequest.SerializeToString,
+            skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetSandboxDeadline(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.SandboxService/SetSandboxDeadline',
+            skerry_dot_v1_dot_sandbox__pb2.SetSandboxDeadlineRequest.SerializeToString,
             skerry_dot_v1_dot_sandbox__pb2.Sandbox.FromString,
             options,
             channel_credentials,

@@ -46,11 +46,13 @@ class SandboxServiceStub:
     GetSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxRequest, _sandbox_pb2.Sandbox]
     """Returns a sandbox that has not been deleted."""
     ListSandboxes: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.ListSandboxesRequest, _sandbox_pb2.ListSandboxesResponse]
-    """Lists the sandboxes that have not been deleted, newest first."""
+    """Lists the sandboxes that have not been deleted, newest first unless asked otherwise."""
     UpdateSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.UpdateSandboxRequest, _sandbox_pb2.Sandbox]
-    """Replaces a sandbox's policy, secrets, idle policy or schedule. It returns when they are in
-    force, and the connections that are no longer allowed are closed.
+    """Replaces the fields of a sandbox that can change. It returns when they are in force, and the
+    outgoing connections that are no longer allowed are closed.
     """
+    SetSandboxDeadline: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.SetSandboxDeadlineRequest, _sandbox_pb2.Sandbox]
+    """Moves the deadline of a sandbox that has a VM. One that has passed cannot be moved."""
     PauseSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.PauseSandboxRequest, _sandbox_pb2.Sandbox]
     """Stops a sandbox's CPUs. Its memory stays on its node, and nothing durable is promised."""
     SuspendSandbox: _grpc.UnaryUnaryMultiCallable[_sandbox_pb2.SuspendSandboxRequest, _sandbox_pb2.Sandbox]
@@ -84,11 +86,13 @@ class SandboxServiceAsyncStub(SandboxServiceStub):
     GetSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.GetSandboxRequest, _sandbox_pb2.Sandbox]  # type: ignore[assignment]
     """Returns a sandbox that has not been deleted."""
     ListSandboxes: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.ListSandboxesRequest, _sandbox_pb2.ListSandboxesResponse]  # type: ignore[assignment]
-    """Lists the sandboxes that have not been deleted, newest first."""
+    """Lists the sandboxes that have not been deleted, newest first unless asked otherwise."""
     UpdateSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.UpdateSandboxRequest, _sandbox_pb2.Sandbox]  # type: ignore[assignment]
-    """Replaces a sandbox's policy, secrets, idle policy or schedule. It returns when they are in
-    force, and the connections that are no longer allowed are closed.
+    """Replaces the fields of a sandbox that can change. It returns when they are in force, and the
+    outgoing connections that are no longer allowed are closed.
     """
+    SetSandboxDeadline: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.SetSandboxDeadlineRequest, _sandbox_pb2.Sandbox]  # type: ignore[assignment]
+    """Moves the deadline of a sandbox that has a VM. One that has passed cannot be moved."""
     PauseSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.PauseSandboxRequest, _sandbox_pb2.Sandbox]  # type: ignore[assignment]
     """Stops a sandbox's CPUs. Its memory stays on its node, and nothing durable is promised."""
     SuspendSandbox: _aio.UnaryUnaryMultiCallable[_sandbox_pb2.SuspendSandboxRequest, _sandbox_pb2.Sandbox]  # type: ignore[assignment]
@@ -137,7 +141,7 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.ListSandboxesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.ListSandboxesResponse, _abc.Awaitable[_sandbox_pb2.ListSandboxesResponse]]:
-        """Lists the sandboxes that have not been deleted, newest first."""
+        """Lists the sandboxes that have not been deleted, newest first unless asked otherwise."""
 
     @_abc_1.abstractmethod
     def UpdateSandbox(
@@ -145,9 +149,17 @@ class SandboxServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _sandbox_pb2.UpdateSandboxRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_sandbox_pb2.Sandbox, _abc.Awaitable[_sandbox_pb2.Sandbox]]:
-        """Replaces a sandbox's policy, secrets, idle policy or schedule. It returns when they are in
-        force, and the connections that are no longer allowed are closed.
+        """Replaces the fields of a sandbox that can change. It returns when they are in force, and the
+        outgoing connections that are no longer allowed are closed.
         """
+
+    @_abc_1.abstractmethod
+    def SetSandboxDeadline(
+        self,
+        request: _sandbox_pb2.SetSandboxDeadlineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sandbox_pb2.Sandbox, _abc.Awaitable[_sandbox_pb2.Sandbox]]:
+        """Moves the deadline of a sandbox that has a VM. One that has passed cannot be moved."""
 
     @_abc_1.abstractmethod
     def PauseSandbox(

@@ -54,6 +54,26 @@ class Secret(_message.Message):
     SCOPE_SANDBOX: Secret.Scope.ValueType  # 3
     """One sandbox. Setting it also attaches it, and it is deleted with the sandbox."""
 
+    @_typing.final
+    class LabelsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     SCOPE_FIELD_NUMBER: _builtins.int
@@ -66,6 +86,9 @@ class Secret(_message.Message):
     PLACEHOLDER_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     UPDATE_TIME_FIELD_NUMBER: _builtins.int
+    UNBOUND_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Output only. Starts with `sec-`."""
     name: _builtins.str
@@ -84,6 +107,10 @@ class Secret(_message.Message):
     """Output only. Stands in for the value inside a sandbox, and carries no authority."""
     version: _builtins.int
     """Output only. Counts the times that it was set."""
+    unbound: _builtins.bool
+    """It has no hosts or header of its own, and goes wherever the header rules of a sandbox that
+    attaches it say. So anyone who can write a policy can send it to a host of theirs.
+    """
     @_builtins.property
     def hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The requests that get it, written as the rules of a Policy are, by name. Without a port, a
@@ -102,6 +129,14 @@ class Secret(_message.Message):
     def update_time(self) -> _timestamp_pb2.Timestamp:
         """Output only. When it was last set."""
 
+    @_builtins.property
+    def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The caller's own labels."""
+
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp:
+        """Output only. When it was first set."""
+
     def __init__(
         self,
         *,
@@ -117,10 +152,13 @@ class Secret(_message.Message):
         placeholder: _builtins.str = ...,
         version: _builtins.int = ...,
         update_time: _timestamp_pb2.Timestamp | None = ...,
+        unbound: _builtins.bool = ...,
+        labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["rate", b"rate", "sandbox_rate", b"sandbox_rate", "update_time", b"update_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "rate", b"rate", "sandbox_rate", b"sandbox_rate", "update_time", b"update_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["env", b"env", "header", b"header", "hosts", b"hosts", "id", b"id", "name", b"name", "placeholder", b"placeholder", "rate", b"rate", "sandbox", b"sandbox", "sandbox_rate", b"sandbox_rate", "scope", b"scope", "update_time", b"update_time", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "env", b"env", "header", b"header", "hosts", b"hosts", "id", b"id", "labels", b"labels", "name", b"name", "placeholder", b"placeholder", "rate", b"rate", "sandbox", b"sandbox", "sandbox_rate", b"sandbox_rate", "scope", b"scope", "unbound", b"unbound", "update_time", b"update_time", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -163,15 +201,18 @@ class SetSecretRequest(_message.Message):
     SECRET_FIELD_NUMBER: _builtins.int
     VALUE_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    CREATE_ONLY_FIELD_NUMBER: _builtins.int
     value: _builtins.str
     """Required every time, so that nobody can redirect a value that they do not know. White space
     around it is dropped.
     """
     request_id: _builtins.str
     """Optional. A repeat with the same value, within a day, changes nothing."""
+    create_only: _builtins.bool
+    """Fails with ALREADY_EXISTS where it would replace a secret."""
     @_builtins.property
     def secret(self) -> Global___Secret:
-        """With no `hosts`, the secret must exist, and only its value changes."""
+        """With neither `hosts` nor `unbound`, the secret must exist, and only its value changes."""
 
     def __init__(
         self,
@@ -179,14 +220,37 @@ class SetSecretRequest(_message.Message):
         secret: Global___Secret | None = ...,
         value: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        create_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["secret", b"secret"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "secret", b"secret", "value", b"value"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_only", b"create_only", "request_id", b"request_id", "secret", b"secret", "value", b"value"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SetSecretRequest: _TypeAlias = SetSecretRequest  # noqa: Y015
+
+@_typing.final
+class GetSecretRequest(_message.Message):
+    """The request of GetSecret."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECRET_FIELD_NUMBER: _builtins.int
+    secret: _builtins.str
+    """The secret's id or name."""
+    def __init__(
+        self,
+        *,
+        secret: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["secret", b"secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetSecretRequest: _TypeAlias = GetSecretRequest  # noqa: Y015
 
 @_typing.final
 class ListSecretsRequest(_message.Message):

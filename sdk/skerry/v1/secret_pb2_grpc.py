@@ -41,6 +41,11 @@ class SecretServiceStub:
                 request_serializer=skerry_dot_v1_dot_secret__pb2.SetSecretRequest.SerializeToString,
                 response_deserializer=skerry_dot_v1_dot_secret__pb2.Secret.FromString,
                 _registered_method=True)
+        self.GetSecret = channel.unary_unary(
+                '/skerry.v1.SecretService/GetSecret',
+                request_serializer=skerry_dot_v1_dot_secret__pb2.GetSecretRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_secret__pb2.Secret.FromString,
+                _registered_method=True)
         self.ListSecrets = channel.unary_unary(
                 '/skerry.v1.SecretService/ListSecrets',
                 request_serializer=skerry_dot_v1_dot_secret__pb2.ListSecretsRequest.SerializeToString,
@@ -59,6 +64,13 @@ class SecretServiceServicer:
 
     def SetSecret(self, request, context):
         """Creates a secret, or replaces the one with the same name and scope.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetSecret(self, request, context):
+        """Describes one of the project's secrets.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -84,6 +96,11 @@ def add_SecretServiceServicer_to_server(servicer, server):
             'SetSecret': grpc.unary_unary_rpc_method_handler(
                     servicer.SetSecret,
                     request_deserializer=skerry_dot_v1_dot_secret__pb2.SetSecretRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_secret__pb2.Secret.SerializeToString,
+            ),
+            'GetSecret': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSecret,
+                    request_deserializer=skerry_dot_v1_dot_secret__pb2.GetSecretRequest.FromString,
                     response_serializer=skerry_dot_v1_dot_secret__pb2.Secret.SerializeToString,
             ),
             'ListSecrets': grpc.unary_unary_rpc_method_handler(
@@ -124,6 +141,33 @@ class SecretService:
             target,
             '/skerry.v1.SecretService/SetSecret',
             skerry_dot_v1_dot_secret__pb2.SetSecretRequest.SerializeToString,
+            skerry_dot_v1_dot_secret__pb2.Secret.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetSecret(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.SecretService/GetSecret',
+            skerry_dot_v1_dot_secret__pb2.GetSecretRequest.SerializeToString,
             skerry_dot_v1_dot_secret__pb2.Secret.FromString,
             options,
             channel_credentials,

@@ -36,6 +36,8 @@ class SecretServiceStub:
     def __new__(cls, channel: _aio.Channel) -> SecretServiceAsyncStub: ...
     SetSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.SetSecretRequest, _secret_pb2.Secret]
     """Creates a secret, or replaces the one with the same name and scope."""
+    GetSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.GetSecretRequest, _secret_pb2.Secret]
+    """Describes one of the project's secrets."""
     ListSecrets: _grpc.UnaryUnaryMultiCallable[_secret_pb2.ListSecretsRequest, _secret_pb2.ListSecretsResponse]
     """Lists the secrets of the caller's organisation, project and sandboxes, in order of id."""
     DeleteSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.DeleteSecretRequest, _empty_pb2.Empty]
@@ -48,6 +50,8 @@ class SecretServiceAsyncStub(SecretServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     SetSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.SetSecretRequest, _secret_pb2.Secret]  # type: ignore[assignment]
     """Creates a secret, or replaces the one with the same name and scope."""
+    GetSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.GetSecretRequest, _secret_pb2.Secret]  # type: ignore[assignment]
+    """Describes one of the project's secrets."""
     ListSecrets: _aio.UnaryUnaryMultiCallable[_secret_pb2.ListSecretsRequest, _secret_pb2.ListSecretsResponse]  # type: ignore[assignment]
     """Lists the secrets of the caller's organisation, project and sandboxes, in order of id."""
     DeleteSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.DeleteSecretRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -63,6 +67,14 @@ class SecretServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_secret_pb2.Secret, _abc.Awaitable[_secret_pb2.Secret]]:
         """Creates a secret, or replaces the one with the same name and scope."""
+
+    @_abc_1.abstractmethod
+    def GetSecret(
+        self,
+        request: _secret_pb2.GetSecretRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_secret_pb2.Secret, _abc.Awaitable[_secret_pb2.Secret]]:
+        """Describes one of the project's secrets."""
 
     @_abc_1.abstractmethod
     def ListSecrets(

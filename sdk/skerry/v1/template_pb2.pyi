@@ -144,6 +144,8 @@ class Build(_message.Message):
         """It made no version."""
         STATE_CANCELLED: Build._State.ValueType  # 4
         """It was stopped by CancelBuild."""
+        STATE_WAITING: Build._State.ValueType  # 5
+        """It has been given its id, and waits for the rest of its request."""
 
     class State(_State, metaclass=_StateEnumTypeWrapper):
         """How far a build has come."""
@@ -158,6 +160,8 @@ class Build(_message.Message):
     """It made no version."""
     STATE_CANCELLED: Build.State.ValueType  # 4
     """It was stopped by CancelBuild."""
+    STATE_WAITING: Build.State.ValueType  # 5
+    """It has been given its id, and waits for the rest of its request."""
 
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
@@ -167,6 +171,8 @@ class Build(_message.Message):
     FAILURE_OUTPUT_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
+    FAILURE_REASON_FIELD_NUMBER: _builtins.int
+    FAILURE_LINE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Starts with `bld-`."""
     name: _builtins.str
@@ -179,6 +185,10 @@ class Build(_message.Message):
     """The step that failed, and why."""
     failure_output: _builtins.str
     """The end of that step's output."""
+    failure_reason: _builtins.str
+    """The reason of its failure, as an error would give it."""
+    failure_line: _builtins.int
+    """The Dockerfile's line of the step that failed. It is 0 if that was the start, or no step."""
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
         """When it began."""
@@ -198,10 +208,12 @@ class Build(_message.Message):
         failure_output: _builtins.str = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
+        failure_reason: _builtins.str = ...,
+        failure_line: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "failure", b"failure", "failure_output", b"failure_output", "id", b"id", "name", b"name", "state", b"state", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "failure", b"failure", "failure_line", b"failure_line", "failure_output", b"failure_output", "failure_reason", b"failure_reason", "id", b"id", "name", b"name", "state", b"state", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -216,6 +228,7 @@ class BuildEvent(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     LOG_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Grows with each event. A jump means that the log between is no longer kept."""
     log: _builtins.str
@@ -224,16 +237,21 @@ class BuildEvent(_message.Message):
     def end(self) -> Global___Build:
         """Always the last event."""
 
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """When a piece of the log was written."""
+
     def __init__(
         self,
         *,
         sequence: _builtins.int = ...,
         log: _builtins.str = ...,
         end: Global___Build | None = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "event", b"event", "log", b"log"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "event", b"event", "log", b"log", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "event", b"event", "log", b"log", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "event", b"event", "log", b"log", "sequence", b"sequence", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["log", "end"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
@@ -455,6 +473,26 @@ class CreateBuildRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class NamedContextsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     TAGS_FIELD_NUMBER: _builtins.int
     DOCKERFILE_FIELD_NUMBER: _builtins.int
@@ -475,6 +513,10 @@ class CreateBuildRequest(_message.Message):
     TIMEOUT_FIELD_NUMBER: _builtins.int
     VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    NAMED_CONTEXTS_FIELD_NUMBER: _builtins.int
+    NO_CACHE_FROM_LINE_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
+    BUILD_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The template's name."""
     dockerfile: _builtins.str
@@ -509,6 +551,12 @@ class CreateBuildRequest(_message.Message):
     """Checks the request but for its uploads, and begins nothing."""
     request_id: _builtins.str
     """Optional. A repeat with the same value returns the same build."""
+    no_cache_from_line: _builtins.int
+    """Runs the steps from this line of the Dockerfile on again, and reuses those before it."""
+    wait: _builtins.bool
+    """Only keeps the name, tags and sizes, and returns a build that is waiting."""
+    build: _builtins.str
+    """The id of a waiting build, which this request completes and begins."""
     @_builtins.property
     def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The tags to put on the new version. The default is `latest`."""
@@ -537,6 +585,10 @@ class CreateBuildRequest(_message.Message):
     def timeout(self) -> _duration_pb2.Duration:
         """How long the whole build may take. The default is 1 hour."""
 
+    @_builtins.property
+    def named_contexts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Further contexts, by the names that `COPY --from` gives them. Each is an upload's SHA-256."""
+
     def __init__(
         self,
         *,
@@ -560,10 +612,14 @@ class CreateBuildRequest(_message.Message):
         timeout: _duration_pb2.Duration | None = ...,
         validate_only: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        named_contexts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        no_cache_from_line: _builtins.int = ...,
+        wait: _builtins.bool = ...,
+        build: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ready", b"_ready", "_start", b"_start", "policy", b"policy", "ready", b"ready", "ready_timeout", b"ready_timeout", "registry_login", b"registry_login", "start", b"start", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ready", b"_ready", "_start", b"_start", "args", b"args", "context_upload", b"context_upload", "disk_mib", b"disk_mib", "dockerfile", b"dockerfile", "image", b"image", "image_upload", b"image_upload", "memory_mib", b"memory_mib", "name", b"name", "no_cache", b"no_cache", "policy", b"policy", "ready", b"ready", "ready_timeout", b"ready_timeout", "registry_login", b"registry_login", "request_id", b"request_id", "secrets", b"secrets", "start", b"start", "tags", b"tags", "timeout", b"timeout", "validate_only", b"validate_only", "vcpus", b"vcpus"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ready", b"_ready", "_start", b"_start", "args", b"args", "build", b"build", "context_upload", b"context_upload", "disk_mib", b"disk_mib", "dockerfile", b"dockerfile", "image", b"image", "image_upload", b"image_upload", "memory_mib", b"memory_mib", "name", b"name", "named_contexts", b"named_contexts", "no_cache", b"no_cache", "no_cache_from_line", b"no_cache_from_line", "policy", b"policy", "ready", b"ready", "ready_timeout", b"ready_timeout", "registry_login", b"registry_login", "request_id", b"request_id", "secrets", b"secrets", "start", b"start", "tags", b"tags", "timeout", b"timeout", "validate_only", b"validate_only", "vcpus", b"vcpus", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ready: _TypeAlias = _typing.Literal["ready"]  # noqa: Y015
     _WhichOneofArgType__ready: _TypeAlias = _typing.Literal["_ready", b"_ready"]  # noqa: Y015
@@ -664,19 +720,23 @@ class WatchBuildRequest(_message.Message):
 
     BUILD_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
+    NO_FOLLOW_FIELD_NUMBER: _builtins.int
     build: _builtins.str
     """A build's id, or a template's name for its newest build."""
     after: _builtins.int
     """Where to continue: the last event's `sequence`."""
+    no_follow: _builtins.bool
+    """Ends with the log that there is now, and the build as it is now."""
     def __init__(
         self,
         *,
         build: _builtins.str = ...,
         after: _builtins.int = ...,
+        no_follow: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "build", b"build"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "build", b"build", "no_follow", b"no_follow"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -712,19 +772,25 @@ class CreateUploadRequest(_message.Message):
 
     DATA_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
+    ALIAS_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The next bytes."""
     finish: _builtins.bool
     """Set in the last message. Without it the upload counts as cut short, and is not kept."""
+    alias: _builtins.str
+    """Optional, and read from the first message only. A name of the caller's choosing for GetUpload,
+    which any earlier upload loses.
+    """
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
         finish: _builtins.bool = ...,
+        alias: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "finish", b"finish"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "data", b"data", "finish", b"finish"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -738,7 +804,7 @@ class GetUploadRequest(_message.Message):
 
     SHA256_FIELD_NUMBER: _builtins.int
     sha256: _builtins.str
-    """The SHA-256 of its bytes, in lower-case hex."""
+    """The SHA-256 of its bytes, in lower-case hex, or its alias."""
     def __init__(
         self,
         *,

@@ -18,6 +18,7 @@ from skerry.v1 import (
 from skerry_common import serving, tls
 from skerry_common.calling import dial
 from skerry_services.api import (
+    access_servicer,
     builds,
     event_servicer,
     http,
@@ -34,10 +35,11 @@ from skerry_services.api.parts import Parts
 from skerry_services.api.relay import Relay
 from skerry_services.api.secret_servicer import SecretServicer
 from skerry_services.api.servicer import NodeServicer, SandboxServicer
+from skerry_services.api.tokens import TokenKey
 from skerry_store.database import open_database
 
 SERVICE_NAMES = [*(service.full_name for service in SERVICES), HEALTH]
-_SERVED_BY_NODES = ("ProcessService", "FileService", "PortService")
+_SERVED_BY_NODES = ("ProcessService", "FileService", "PortService", "MetricsService")
 
 
 def register(parts: Parts, server: grpc.aio.Server) -> None:
@@ -49,7 +51,13 @@ def register(parts: Parts, server: grpc.aio.Server) -> None:
     secret_pb2_grpc.add_SecretServiceServicer_to_server(secrets, server)
     audit_pb2_grpc.add_AuditServiceServicer_to_server(AuditServicer(database), server)
     node_pb2_grpc.add_NodeServiceServicer_to_server(NodeServicer(database), server)
-    for module in (template_servicer, volume_servicer, preview_servicer, event_servicer):
+    for module in (
+        template_servicer,
+        volume_servicer,
+        preview_servicer,
+        event_servicer,
+        access_servicer,
+    ):
         module.register(parts, server)
     server.add_generic_rpc_handlers(
         [parts.relay.handler(service) for service in SERVICES if service.name in _SERVED_BY_NODES]
@@ -65,10 +73,12 @@ async def main(service: serving.Service) -> None:
     intents = Intents(database, ControllerServiceStub(dial(layout.address("controller"))))
     credential = CredentialServiceStub(dial(layout.address("credential")))
     relay = Relay(database, intents, tls.Identity.read(layout.state("api")))
-    parts = Parts(service, database, intents, relay, credential)
+    parts = Parts(service, database, intents, relay, TokenKey(credential), credential)
 
     await service.listen_on_tcp(
-        settings.api_listen, partial(register, parts), partial(authenticate, database)
+        settings.api_listen,
+        partial(register, parts),
+        partial(authenticate, database, parts.token_key),
     )
     for module in (http, previews, builds):
         await module.start(parts)

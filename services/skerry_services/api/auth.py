@@ -1,43 +1,137 @@
-"""Who is calling. The server runs `authenticate` before every method."""
+"""Who is calling. The server runs `authenticate` before every method.
 
+An API key opens its project. Any other caller may use only the methods listed here, and has no
+`caller()` until the method has had `admit` compare its request with what that caller was granted.
+"""
+
+import time
 from contextvars import ContextVar
+from typing import Any
 
-from skerry.errors import UnauthenticatedError
-from skerry_common import telemetry
+from skerry._services import METHODS
+from skerry.errors import NotFoundError, PermissionDeniedError, UnauthenticatedError
+from skerry.v1.sandbox_pb2 import Ingress
+from skerry_common import ids, telemetry
 from skerry_common.interceptor import Context
-from skerry_store import keys
+from skerry_services.api import tokens
+from skerry_services.api.tokens import Grant, Kind, TokenKey
+from skerry_store import keys, routes
 from skerry_store.database import Database
 from skerry_store.keys import Caller
 
+
+def _methods_of(*services: str) -> set[str]:
+    return {name for name, method in METHODS.items() if method.containing_service.name in services}
+
+
+_INGRESS = {"ConnectPort", "GetIngress"}
+_OPENED_BY = {
+    None: {*_INGRESS, "RedeemSignature"},
+    Kind.PORTS: _INGRESS,
+    Kind.SANDBOX: {
+        *_methods_of("ProcessService", "FileService", "MetricsService"),
+        *(*_INGRESS, "GetSandbox"),
+    },
+    Kind.VOLUME: _methods_of("FileService") - {"CreateWatch", "PollWatch"},
+    Kind.UPLOAD: {"CreateUpload"},
+    Kind.READ: {"ReadFile"},
+    Kind.WRITE: {"WriteFile"},
+}
+
 _caller: ContextVar[Caller] = ContextVar("caller")
-_key: ContextVar[str] = ContextVar("key")
+_key: ContextVar[str] = ContextVar("key", default="")
+_grant: ContextVar[Grant | None] = ContextVar("grant", default=None)
 
 
-async def authenticate(database: Database, context: Context) -> None:
+async def authenticate(
+    database: Database, token_key: TokenKey, context: Context, method: str
+) -> None:
     with telemetry.span("authenticate"):
-        metadata = dict(tuple(context.invocation_metadata() or ()))
+        metadata, name = dict(tuple(context.invocation_metadata() or ())), method.rpartition("/")[2]
         scheme, _, key = str(metadata.get("authorization", "")).strip().partition(" ")
+        key = key.strip()
         if scheme.lower() != "bearer":
-            raise UnauthenticatedError(
-                "the call has no API key; send `authorization: Bearer KEY`, with the key that "
-                "`skerry env` prints",
-                "API_KEY_MISSING",
-            )
-        found = await keys.authenticate(database, key.strip())
-        if found is None:
+            if name not in _OPENED_BY[None]:
+                raise _no_key()
+        elif "." in key:
+            _grant.set(_checked(tokens.read(await token_key.get(), key), name))
+        elif found := await keys.authenticate(database, key):
+            _caller.set(found)
+            _key.set(key)
+        else:
             raise UnauthenticatedError(
                 "the API key is not valid here; correct or unset SKERRY_API_KEY, or get one from "
                 "`sudo skerry env`",
                 "API_KEY_INVALID",
             )
-        _caller.set(found)
-        _key.set(key.strip())
+
+
+async def admit(database: Database, request: Any) -> None:
+    """Refuses a request that goes beyond its caller's token, or narrows it to that."""
+    if has_key():
+        return
+    grant = _grant.get()
+    if grant is None and not ids.has_form(ids.SANDBOX_PREFIX, request.sandbox):
+        raise _no_key()
+    subject = grant.subject if grant else request.sandbox
+    if getattr(request, "sandbox", subject) != subject:
+        raise _beyond(f"it is for {subject} alone")
+    if not (found := await routes.owner_and_ingress(database, subject)):
+        reason = "VOLUME_NOT_FOUND" if grant and grant.kind == Kind.VOLUME else "SANDBOX_NOT_FOUND"
+        raise NotFoundError(f"{subject} does not exist any more", reason)
+    owner, ingress = found[0], Ingress(**found[1])
+    if grant is None and not ingress.public:
+        raise _no_key()
+    if grant is None or grant.kind == Kind.PORTS:
+        _keep_to_ingress(request, ingress)
+    elif grant.kind in (Kind.READ, Kind.WRITE):
+        if request.path != (grant.name or request.path):
+            raise _beyond("it is for another path")
+        request.user, request.cwd, request.root = grant.user, "~", ""
+    elif grant.kind == Kind.UPLOAD:
+        request.alias = grant.name
+    _caller.set(owner)
 
 
 def caller() -> Caller:
     return _caller.get()
 
 
+def has_key() -> bool:
+    return bool(_key.get())
+
+
 def callers_key() -> str:
     """For work that goes on through the public API, on the caller's behalf."""
     return _key.get()
+
+
+def _checked(grant: Grant | None, method: str) -> Grant:
+    if grant is None:
+        raise UnauthenticatedError("the token is not valid here", "TOKEN_INVALID")
+    if grant.expiry and grant.expiry < time.time():
+        raise UnauthenticatedError("the token has expired; get a new one", "TOKEN_EXPIRED")
+    if method not in _OPENED_BY[grant.kind]:
+        raise _beyond(f"{method} needs an API key, or another token")
+    return grant
+
+
+def _keep_to_ingress(request: Any, ingress: Ingress) -> None:
+    if hasattr(request, "port"):
+        if request.port in ingress.private_ports:
+            raise PermissionDeniedError(
+                f"port {request.port} is private; use the sandbox's own token", "PORT_PRIVATE"
+            )
+        request.skip_loopback |= ingress.private_loopback
+
+
+def _beyond(why: str) -> PermissionDeniedError:
+    return PermissionDeniedError(f"the token does not open this: {why}", "TOKEN_TOO_NARROW")
+
+
+def _no_key() -> UnauthenticatedError:
+    return UnauthenticatedError(
+        "the call has no API key; send `authorization: Bearer KEY`, with the key that "
+        "`skerry env` prints",
+        "API_KEY_MISSING",
+    )

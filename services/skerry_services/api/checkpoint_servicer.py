@@ -3,7 +3,7 @@ from google.protobuf.empty_pb2 import Empty
 from skerry.v1 import checkpoint_pb2 as pb
 from skerry.v1 import checkpoint_pb2_grpc
 from skerry_common.interceptor import Context
-from skerry_common.validation import check_name, check_request_id
+from skerry_common.validation import check_name, check_request_id, check_text
 from skerry_services.api import requests
 from skerry_services.api.auth import caller
 from skerry_services.api.intents import Intents
@@ -26,7 +26,9 @@ class CheckpointServicer(checkpoint_pb2_grpc.CheckpointServiceServicer):
         if asked.name:
             check_name(asked.name, checkpoints.ID_PREFIX)
         sandbox = await requests.find_sandbox(self._database, asked.sandbox)
-        arguments = Arguments(name=asked.name or None, disk_only=asked.disk_only)
+        arguments = Arguments(
+            name=asked.name or None, takes_name=request.take_name, disk_only=asked.disk_only
+        )
         (id,) = await self._intents.operate(
             sandbox.id, Verb.CHECKPOINT, arguments, request.request_id
         )
@@ -40,10 +42,13 @@ class CheckpointServicer(checkpoint_pb2_grpc.CheckpointServiceServicer):
     async def ListCheckpoints(
         self, request: pb.ListCheckpointsRequest, context: Context
     ) -> pb.ListCheckpointsResponse:
-        query = ("checkpoints", caller().project_id, request.sandbox)
+        check_text("name", request.name, 255)
+        query = ("checkpoints", caller().project_id, request.sandbox, request.name)
         page = Page(request.page_size, request.page_token, query)
         sandbox_id = await requests.sandbox_id(self._database, request.sandbox) or None
-        found = await checkpoints.page(self._database, caller(), sandbox_id, page.after, page.fetch)
+        found = await checkpoints.page(
+            self._database, caller(), sandbox_id, request.name, page.after, page.fetch
+        )
         items, token = page.cut([each.to_message() for each in found], checkpoints.position)
         return pb.ListCheckpointsResponse(checkpoints=items, next_page_token=token)
 

@@ -1,7 +1,8 @@
 """Changes to sandboxes: record the intent, have the controller act on it, read how it went."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from skerry import errors
@@ -16,13 +17,23 @@ from skerry.internal.v1.controller_pb2 import (
     SlotKind,
 )
 from skerry.v1.audit_pb2 import AuditRecord
-from skerry_common import ids
+from skerry_common import headers, ids
 from skerry_common.calling import Request, Response, call
 from skerry_common.validation import check_request_id
-from skerry_store import audit, lifecycle, operations, receipts, sandboxes, secrets, slots, volumes
+from skerry_store import (
+    alarms,
+    audit,
+    lifecycle,
+    operations,
+    receipts,
+    sandboxes,
+    secrets,
+    slots,
+    volumes,
+)
 from skerry_store.database import Database
 from skerry_store.keys import Caller
-from skerry_store.lifecycle import State, Verb
+from skerry_store.lifecycle import HAS_VM, State, Verb
 from skerry_store.operations import Arguments
 from skerry_store.sandboxes import Heads, Sandbox, Spec
 from skerry_store.templates import Template
@@ -35,13 +46,11 @@ if TYPE_CHECKING:
 
 @dataclass
 class Change:
-    """An update. What is None, or is not in `timers`, stays as it is."""
+    """An update: fields of a `Spec`, and of its timers. The rest stay as they are."""
 
     etag: str
-    allow: list[str] | None = None
-    deny: list[str] | None = None
-    secrets: list[str] | None = None
-    timers: dict[str, Any] = field(default_factory=dict)
+    chosen: dict[str, Any]
+    timers: dict[str, Any]
 
 
 class Intents:
@@ -54,6 +63,7 @@ class Intents:
     ) -> tuple[str, bool]:
         """Returns the sandbox's id, and whether this call is the one that recorded it."""
         await self._check_secrets(caller, None, spec.secrets)
+        _check_header_rules(spec)
         slot = await self._ask_for_slot(spec, heads)
         while True:
             if id := await self._insert(caller, spec, heads, request_id, slot):
@@ -94,26 +104,24 @@ class Intents:
     async def update(
         self, caller: Caller, sandbox: Sandbox, change: Change, request_id: str
     ) -> Sandbox:
-        id, egress = sandbox.id, (change.allow, change.deny, change.secrets)
+        id, chosen = sandbox.id, change.chosen
         if sandbox.state in (State.DELETING, State.DELETED):
             raise lifecycle.refusal("a change", sandbox.state, id)
         # One that was deleted since it was attached must not stand in the way of a change.
-        added = [name for name in change.secrets or () if name not in sandbox.spec.secrets]
+        added = [name for name in chosen.get("secrets", ()) if name not in sandbox.spec.secrets]
         await self._check_secrets(caller, id, added)
+        if "headers" in chosen:
+            _check_header_rules(replace(sandbox.spec, **chosen))
         async with self._database.transaction() as transaction:
             if await receipts.claim(transaction, "update", id, request_id=request_id):
-                version = await sandboxes.mark_egress_changed(transaction, id, *egress)
+                version = await sandboxes.mark_changed(transaction, id, chosen)
                 if change.etag not in ("", str(version - 1)):
                     raise errors.AbortedError(
                         f"sandbox {id} has changed since that etag; get it and try again",
                         "ETAG_MISMATCH",
                     )
-                await sandboxes.mark_timers_changed(transaction, id, change.timers)
-                if detail := "; ".join(
-                    f"{name} {' '.join(values) or 'none'}"
-                    for name, values in zip(("allow", "deny", "secrets"), egress, strict=True)
-                    if values is not None
-                ):
+                await alarms.mark_timers_changed(transaction, id, change.timers)
+                if detail := _describe_egress(chosen):
                     kind = AuditRecord.KIND_POLICY_SET
                     record = AuditRecord(kind=kind, sandbox=id, detail=detail, key=caller.key_id)
                     await audit.append_change(
@@ -121,6 +129,25 @@ class Intents:
                     )
         await self.apply_egress(id)
         return await sandboxes.get(self._database, id)
+
+    async def set_deadline(
+        self, id: str, seconds: int, only_later: bool, request_id: str
+    ) -> Sandbox:
+        time = datetime.now(UTC) + timedelta(seconds=seconds)
+        async with self._database.transaction() as transaction:
+            is_new = await receipts.claim(transaction, "deadline", id, request_id=request_id)
+            is_refused = is_new and not await alarms.mark_deadline(
+                transaction, id, time, only_later=only_later
+            )
+            sandbox = await sandboxes.get(transaction, id)
+            if is_refused and sandbox.state not in HAS_VM:
+                raise lifecycle.refusal("a new deadline", sandbox.state, id)
+            if is_refused:
+                raise errors.FailedPreconditionError(
+                    f"the deadline of sandbox {id} has passed, and its run is being ended",
+                    "DEADLINE_PASSED",
+                )
+        return sandbox
 
     async def operate(
         self,
@@ -245,6 +272,25 @@ class Intents:
         await call(
             self._controller.ReconcileSandbox, request, peer="the controller", timeout_seconds=None
         )
+
+
+def _check_header_rules(spec: Spec) -> None:
+    for rule in spec.headers:
+        for name in headers.secrets_in(rule["value"]):
+            if name not in spec.secrets:
+                raise errors.InvalidArgumentError(
+                    f"the rule for header {rule['name']} uses the secret {errors.quoted(name)}; "
+                    "attach that too"
+                )
+
+
+def _describe_egress(chosen: dict[str, Any]) -> str:
+    """For the audit log, and so without the headers' values."""
+    names = ("allow", "deny", "secrets")
+    lists: dict[str, Any] = {name: chosen[name] for name in names if name in chosen}
+    if chosen.get("headers"):
+        lists["headers"] = [f"{rule['name']}@{rule['host']}" for rule in chosen["headers"]]
+    return "; ".join(f"{name} {' '.join(values) or 'none'}" for name, values in lists.items())
 
 
 def _reused(request_id: str, use: str) -> errors.SkerryError:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from skerry_common.serving import Service
 from skerry_services.api.intents import Intents
 from skerry_services.api.relay import Relay
+from skerry_services.api.tokens import TokenKey
 from skerry_store.database import Database
 
 if TYPE_CHECKING:
@@ -18,10 +19,10 @@ class Parts:
     database: Database
     intents: Intents
     relay: Relay
+    token_key: TokenKey
     credential: "CredentialServiceAsyncStub"
 
     @property
     def own_address(self) -> str:
         """For what is built on the public API: it calls here, with its caller's key."""
-        host, _, port = self.service.settings.api_listen.rpartition(":")
-        return f"{ {'0.0.0.0': '127.0.0.1', '[::]': '[::1]'}.get(host, host) }:{port}"
+        return self.service.settings.api_address

@@ -2,7 +2,8 @@
 
 It works from a service's descriptor, so a new guest operation is not declared here again. Every
 request of a relayed service, or the first of a stream, names its sandbox in a field called
-`sandbox`. Fields called `user` and `cwd` get the sandbox's defaults.
+`sandbox`. Fields called `user` and `cwd` get the sandbox's defaults. A request that has a field
+called `root` may name a volume instead.
 """
 
 import asyncio
@@ -17,8 +18,8 @@ from google.protobuf.message_factory import GetMessageClass
 
 from skerry._sending import send, send_all
 from skerry._services import kind_of, path_of
-from skerry.errors import FailedPreconditionError
-from skerry_common import tls
+from skerry.errors import FailedPreconditionError, InvalidArgumentError
+from skerry_common import ids, tls
 from skerry_common.calling import (
     ACCEPTED,
     NOT_AWAKE,
@@ -29,10 +30,10 @@ from skerry_common.calling import (
 )
 from skerry_common.interceptor import Context, ends_with_caller, parsed
 from skerry_common.tasks import in_background
-from skerry_services.api import requests
-from skerry_services.api.auth import caller
+from skerry_services.api import keepers, requests
+from skerry_services.api.auth import admit, caller
 from skerry_services.api.intents import Intents
-from skerry_store import sandboxes
+from skerry_store import routes, volumes
 from skerry_store.database import Database
 from skerry_store.lifecycle import ASLEEP, State, Verb
 
@@ -40,6 +41,7 @@ T = TypeVar("T")
 
 # Others may be putting the sandbox to sleep as fast as this wakes it.
 _TRIES = 12
+_WAKE_NOTHING = ("GetSandboxMetrics",)
 
 
 class Relay:
@@ -85,7 +87,9 @@ class Relay:
                 calls.callback(in_background(send_all(call, rest, failures)).cancel)
                 return call, None
 
-            (call, response), peer = await self._once_awake(project_id, first, attempt)
+            (call, response), peer = await self._once_awake(
+                project_id, first, attempt, may_wake=method.name not in _WAKE_NOTHING
+            )
             with naming_failures(peer), _blaming(failures):
                 if response is None:
                     response = await call.read()
@@ -99,6 +103,7 @@ class Relay:
         async def streaming(request: Any, context: Context) -> AsyncGenerator[bytes, None]:
             rest = aiter(request) if method.client_streaming else None
             first = parsed(parse, await anext(rest, b"") if rest else request)
+            await admit(self._database, first)
             async with aclosing(
                 self.forward(caller().project_id, method, first, rest)
             ) as responses:
@@ -114,15 +119,30 @@ class Relay:
         return make(streaming if method.server_streaming else unary)
 
     async def _once_awake(
-        self, project_id: str, request: Any, attempt: Callable[[grpc.aio.Channel], Awaitable[T]]
+        self,
+        project_id: str,
+        request: Any,
+        attempt: Callable[[grpc.aio.Channel], Awaitable[T]],
+        *,
+        may_wake: bool,
     ) -> tuple[T, str]:
         """Wakes the sandbox if need be. Returns the answer, and who gave it."""
         named = requests.reference(request.sandbox)
+        volume_id = hasattr(request, "root") and ids.has_form(volumes.ID_PREFIX, named) and named
+        if volume_id and request.root:
+            raise InvalidArgumentError("a volume is its own root; leave root out")
         for tries_left in reversed(range(_TRIES)):
-            route = await sandboxes.find_route(self._database, project_id, request.sandbox)
+            if volume_id:
+                request.sandbox, request.root = await keepers.holder(
+                    self._database, self._intents, volume_id
+                )
+                named = f"{request.sandbox}, which holds the volume,"
+            route = await routes.find(self._database, project_id, request.sandbox)
+            if volume_id and tries_left and (route is None or route.state == State.DELETING):
+                continue
             if route is None:
                 raise requests.no_such_sandbox(named)
-            if tries_left == _TRIES - 1:
+            if tries_left == _TRIES - 1 and not volume_id:
                 _complete(request, route)
             if route.state == State.RUNNING and route.node and route.dataplane_address:
                 peer = f"the data plane of node {route.node}"
@@ -138,7 +158,7 @@ class Relay:
                     if not tries_left:
                         raise FailedPreconditionError(str(error), "SANDBOX_NOT_RUNNING") from None
                 await self._intents.settle(route.id)
-            elif route.state in ASLEEP and route.wakes:
+            elif route.state in ASLEEP and route.wakes and may_wake:
                 await asyncio.shield(in_background(self._intents.operate(route.id, Verb.RESUME)))
             elif route.state == State.RESUMING:
                 await self._intents.settle(route.id)
@@ -166,12 +186,16 @@ class Relay:
         return channel
 
 
-def _complete(request: Any, route: sandboxes.Route) -> None:
+def _complete(request: Any, route: routes.Route) -> None:
     """A node knows a sandbox by its id alone, and knows nothing of its defaults."""
     request.sandbox = route.id
     if route.user and hasattr(request, "user"):
         request.user = request.user or route.user
-    if route.cwd and hasattr(request, "cwd"):
+    # Under a root of the caller's, the sandbox's own folder would mean another.
+    has_own_start = (
+        getattr(request, "root", "") or getattr(request, "cwd", "~").split("/")[0] == "~"
+    )
+    if route.cwd and not has_own_start:
         request.cwd = posixpath.join(route.cwd, request.cwd) if request.cwd else route.cwd
 
 

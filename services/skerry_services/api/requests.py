@@ -1,12 +1,16 @@
 """From what a caller sent to values that are complete and within limits."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC
+from typing import Any
 
 from skerry import limits
+from skerry._messages import enum_name
 from skerry.errors import InvalidArgumentError, NotFoundError, quoted
+from skerry.ports import MAX_PORT
 from skerry.v1 import sandbox_pb2
-from skerry_common import ids, rules
+from skerry_common import headers, ids, rules
 from skerry_common.validation import (
     NAME,
     NAME_RULE,
@@ -26,10 +30,12 @@ from skerry_store.timers import Timers
 from skerry_store.volumes import as_clones
 
 Profiles = Mapping[str, Sequence[str]]
+# Besides the timers.
+CHANGEABLE = ("policy", "secrets", "ingress", "labels", "annotations")
 
 
 def to_spec(sandbox: sandbox_pb2.Sandbox, profiles: Profiles) -> Spec:
-    allow, deny = to_rules(sandbox.policy, profiles)
+    timers = [timing.to_timers(each) for each in (sandbox.idle, sandbox.schedule, sandbox.deadline)]
     spec = Spec(
         name=sandbox.name or None,
         template=sandbox.template or limits.DEFAULT_TEMPLATE,
@@ -37,15 +43,12 @@ def to_spec(sandbox: sandbox_pb2.Sandbox, profiles: Profiles) -> Spec:
         memory_mib=sandbox.memory_mib or limits.DEFAULT_MEMORY_MIB,
         disk_mib=sandbox.disk_mib or limits.DEFAULT_DISK_MIB,
         env=dict(sandbox.env),
-        labels=dict(sandbox.labels),
-        allow=allow,
-        deny=deny,
-        secrets=to_secret_names(sandbox.secrets),
         checkpoint=None,
         user=sandbox.user,
         cwd=sandbox.cwd,
         template_version=None,
-        timers=Timers(**timing.to_timers(sandbox.idle), **timing.to_timers(sandbox.schedule)),
+        timers=Timers(**timers[0], **timers[1], **timers[2]),
+        **to_chosen(sandbox, CHANGEABLE, profiles),
     )
     if spec.name:
         check_name(spec.name, ID_PREFIX)
@@ -54,8 +57,66 @@ def to_spec(sandbox: sandbox_pb2.Sandbox, profiles: Profiles) -> Spec:
     check_text("cwd", spec.cwd, limits.MAX_PATH_LENGTH)
     check_sizes(spec.vcpus, spec.memory_mib, spec.disk_mib)
     check_env(spec.env)
-    check_labels(spec.labels)
     return spec
+
+
+def to_chosen(
+    sandbox: sandbox_pb2.Sandbox, fields: Collection[str], profiles: Profiles
+) -> dict[str, Any]:
+    """The fields of a `Spec` that stand for those of `CHANGEABLE` in `fields`."""
+    chosen: dict[str, Any] = {}
+    if "policy" in fields:
+        policy = sandbox.policy
+        for name, use in (("allow", rules.Use.ALLOW), ("deny", rules.Use.DENY)):
+            chosen[name] = [rule.text for rule in rules.parse(getattr(policy, name), use, profiles)]
+        chosen |= {"headers": _to_headers(policy.headers), "reset_refused": policy.reset_refused}
+    if "secrets" in fields:
+        chosen["secrets"] = to_secret_names(sandbox.secrets)
+    if "labels" in fields:
+        check_labels(sandbox.labels)
+        chosen["labels"] = dict(sandbox.labels)
+    if "annotations" in fields:
+        chosen["annotations"] = _to_annotations(sandbox.annotations)
+    if "ingress" in fields:
+        chosen["ingress"] = _to_ingress(sandbox.ingress)
+    return chosen
+
+
+def _to_headers(listed: Sequence[sandbox_pb2.HeaderRule]) -> list[dict[str, str]]:
+    """Of two for the same host and header, the later counts."""
+    check_size("headers", len(listed), limits.MAX_RULES, "rules")
+    check_size("headers", sum(rule.ByteSize() for rule in listed), limits.MAX_ANNOTATIONS_BYTES)
+    checked = {}
+    for rule in listed:
+        host, *others = rules.parse([rule.host], rules.Use.SECRET)
+        if others or host.ports or host.is_conditional:
+            raise InvalidArgumentError(
+                f"a header rule's host cannot be {quoted(rule.host)}; give one name or *.NAME"
+            )
+        value = rule.value.strip(" \t")
+        headers.check_rule(rule.name, value)
+        checked[host, rule.name.lower()] = {"host": host.text, "name": rule.name, "value": value}
+    return list(checked.values())
+
+
+def _to_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
+    text = "".join(f"{key} {value} " for key, value in annotations.items())
+    check_size("annotations", len(text.encode()), limits.MAX_ANNOTATIONS_BYTES)
+    check_text("an annotation", text, limits.MAX_ANNOTATIONS_BYTES)
+    return dict(annotations)
+
+
+def _to_ingress(ingress: sandbox_pb2.Ingress) -> dict[str, Any]:
+    check_size("private_ports", len(ingress.private_ports), limits.MAX_RULES, "ports")
+    for port in ingress.private_ports:
+        check_range("a private port", port, 1, MAX_PORT)
+    values = {
+        "public": ingress.public,
+        "private_ports": list(ingress.private_ports),
+        "private_loopback": ingress.private_loopback,
+        "annotations": _to_annotations(ingress.annotations),
+    }
+    return {name: value for name, value in values.items() if value}
 
 
 def check_sizes(vcpus: int, memory_mib: int, disk_mib: int) -> None:
@@ -66,6 +127,21 @@ def check_sizes(vcpus: int, memory_mib: int, disk_mib: int) -> None:
         ("disk_mib", disk_mib, limits.MIN_DISK_MIB, limits.MAX_DISK_MIB),
     ):
         check_range(field, size or lowest, lowest, highest)
+
+
+def to_filter(request: sandbox_pb2.ListSandboxesRequest) -> sandboxes.Filter:
+    check_labels(request.labels)
+    check_text("source", request.source, 255)
+    known = sandbox_pb2.Sandbox.State
+    if unknown := set(request.states).difference(known.values()):
+        raise InvalidArgumentError(f"states cannot hold {min(unknown)}")
+    try:
+        since = request.created_since.ToDatetime(UTC) if request.HasField("created_since") else None
+    except ValueError:
+        raise InvalidArgumentError("created_since is not a time") from None
+    states = sorted({enum_name(known, state) for state in request.states})
+    labels = dict(sorted(request.labels.items()))
+    return sandboxes.Filter(labels, states, request.source, since, request.oldest_first)
 
 
 async def from_checkpoint(
@@ -125,13 +201,6 @@ async def sandbox_id(database: Database, id_or_name: str) -> str:
     """An id is taken as it is, for what outlasts its sandbox."""
     is_id = not id_or_name or ids.has_form(ID_PREFIX, id_or_name)
     return id_or_name if is_id else (await find_sandbox(database, id_or_name)).id
-
-
-def to_rules(policy: sandbox_pb2.Policy, profiles: Profiles) -> tuple[list[str], list[str]]:
-    return (
-        [rule.text for rule in rules.parse(policy.allow, rules.Use.ALLOW, profiles)],
-        [rule.text for rule in rules.parse(policy.deny, rules.Use.DENY, profiles)],
-    )
 
 
 def to_secret_names(texts: Iterable[str]) -> list[str]:

@@ -35,6 +35,7 @@ class SecretServicer(secret_pb2_grpc.SecretServiceServicer):
     async def SetSecret(self, request: pb.SetSecretRequest, context: Context) -> pb.Secret:
         check_request_id(request.request_id)
         asked = request.secret
+        requests.check_labels(asked.labels)
         place = await self._place(asked.name, asked.scope, asked.sandbox)
         asked.name, asked.scope, asked.sandbox = place.name, place.scope, place.sandbox_id or ""
         secret = await call(
@@ -45,6 +46,15 @@ class SecretServicer(secret_pb2_grpc.SecretServiceServicer):
         if place.sandbox_id:
             await self._intents.apply_egress(place.sandbox_id)
         return secret
+
+    async def GetSecret(self, request: pb.GetSecretRequest, context: Context) -> pb.Secret:
+        name = requests.secret_name(request.secret)
+        if found := await secrets.find_in_project(self._database, caller().project_id, name):
+            return found.to_message()
+        raise NotFoundError(
+            f"the project has no secret {name}; `skerry secret ls` lists the ones that exist",
+            "SECRET_NOT_FOUND",
+        )
 
     async def ListSecrets(
         self, request: pb.ListSecretsRequest, context: Context

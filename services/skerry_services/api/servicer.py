@@ -17,9 +17,10 @@ from skerry_common.calling import call
 from skerry_common.interceptor import Context
 from skerry_common.tasks import all_settled, in_background
 from skerry_common.validation import check_range, check_request_id
-from skerry_services.api import mounts, requests, timing
-from skerry_services.api.auth import caller
+from skerry_services.api import keepers, mounts, requests, timing
+from skerry_services.api.auth import admit, caller, has_key
 from skerry_services.api.builds import sources, starting
+from skerry_services.api.describing import for_a_token, to_message
 from skerry_services.api.intents import Change
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
@@ -29,7 +30,8 @@ from skerry_store.lifecycle import State, Verb
 from skerry_store.operations import Arguments
 from skerry_store.sandboxes import Heads, Spec
 
-_CHANGEABLE = ("policy", "secrets", "idle", "schedule")
+_TIMERS = ("idle", "schedule")
+_CHANGEABLE = (*requests.CHANGEABLE, *_TIMERS)
 
 _CREATE_SECONDS = metrics.get_meter("skerry").create_histogram(
     "skerry.sandbox.create.duration",
@@ -62,6 +64,8 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
             template = await sources.find_or_build(self._parts, spec.template)
             spec = sources.to_spec(template, request.sandbox, spec)
         spec = await mounts.add(self._database, spec, request.sandbox.volumes)
+        wanted = [mount.volume for mount in spec.volumes if not mount.is_clone]
+        await keepers.dismiss(self._database, self._intents, wanted)
         create = partial(self._create, spec, request.request_id)
         if template is None:
             return to_message(await create(heads))
@@ -74,17 +78,16 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         return to_message(sandbox)
 
     async def GetSandbox(self, request: pb.GetSandboxRequest, context: Context) -> pb.Sandbox:
-        return to_message(await self._find(request.sandbox))
+        await admit(self._database, request)
+        message = to_message(await self._find(request.sandbox))
+        return message if has_key() else for_a_token(message)
 
     async def ListSandboxes(
         self, request: pb.ListSandboxesRequest, context: Context
     ) -> pb.ListSandboxesResponse:
-        requests.check_labels(request.labels)
-        query = (caller().project_id, sorted(request.labels.items()))
-        page = Page(request.page_size, request.page_token, query)
-        found = await sandboxes.page(
-            self._database, caller(), request.labels, page.after, page.fetch
-        )
+        wanted = requests.to_filter(request)
+        page = Page(request.page_size, request.page_token, (caller().project_id, wanted))
+        found = await sandboxes.page(self._database, caller(), wanted, page.after, page.fetch)
         items, token = page.cut([to_message(each) for each in found], lambda item: item.id)
         return pb.ListSandboxesResponse(sandboxes=items, next_page_token=token)
 
@@ -102,15 +105,23 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
             raise InvalidArgumentError(
                 f"there is nothing to change; give {' or '.join(_CHANGEABLE)}"
             )
-        change = Change(asked.etag)
-        if "policy" in fields:
-            change.allow, change.deny = requests.to_rules(asked.policy, self._profiles)
-        if "secrets" in fields:
-            change.secrets = requests.to_secret_names(asked.secrets)
-        for name in fields & {"idle", "schedule"}:
+        change = Change(asked.etag, requests.to_chosen(asked, fields, self._profiles), {})
+        for name in fields.intersection(_TIMERS):
             change.timers |= timing.to_timers(getattr(asked, name))
         sandbox = await self._find(asked.id)
         return to_message(await self._intents.update(caller(), sandbox, change, request.request_id))
+
+    async def SetSandboxDeadline(
+        self, request: pb.SetSandboxDeadlineRequest, context: Context
+    ) -> pb.Sandbox:
+        check_request_id(request.request_id)
+        if not request.HasField("after"):
+            raise InvalidArgumentError("after is not set; give the seconds from now")
+        seconds = timing.whole_seconds("after", request.after)
+        id = (await self._find(request.sandbox)).id
+        return to_message(
+            await self._intents.set_deadline(id, seconds, request.only_later, request.request_id)
+        )
 
     async def PauseSandbox(self, request: pb.PauseSandboxRequest, context: Context) -> pb.Sandbox:
         return await self._operate(request.sandbox, Verb.PAUSE, request.request_id)
@@ -118,7 +129,8 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
     async def SuspendSandbox(
         self, request: pb.SuspendSandboxRequest, context: Context
     ) -> pb.Sandbox:
-        return await self._operate(request.sandbox, Verb.SUSPEND, request.request_id)
+        arguments = Arguments(disk_only=request.disk_only)
+        return await self._operate(request.sandbox, Verb.SUSPEND, request.request_id, arguments)
 
     async def ResumeSandbox(self, request: pb.ResumeSandboxRequest, context: Context) -> pb.Sandbox:
         return await self._operate(request.sandbox, Verb.RESUME, request.request_id)
@@ -266,24 +278,3 @@ class NodeServicer(node_pb2_grpc.NodeServiceServicer):
         found = await nodes.page(self._database, page.after, page.fetch)
         items, token = page.cut(found, lambda node: node.name)
         return node_pb2.ListNodesResponse(nodes=items, next_page_token=token)
-
-
-def to_message(sandbox: sandboxes.Sandbox) -> pb.Sandbox:
-    chosen = dict(vars(sandbox.spec))
-    idle, schedule = timing.to_messages(chosen.pop("timers"))
-    message = pb.Sandbox(
-        idle=idle,
-        schedule=schedule,
-        parent=sandbox.parent or "",
-        policy=pb.Policy(allow=chosen.pop("allow"), deny=chosen.pop("deny")),
-        volumes=[pb.VolumeMount(**vars(mount)) for mount in chosen.pop("volumes")],
-        id=sandbox.id,
-        etag=str(sandbox.egress_version),
-        state=pb.Sandbox.State.Value(f"STATE_{sandbox.state.name}"),
-        failure=sandbox.failure or "",
-        node=sandbox.node or "",
-        vmm=sandbox.vmm or "",
-        **chosen,
-    )
-    message.create_time.FromDatetime(sandbox.create_time)
-    return message

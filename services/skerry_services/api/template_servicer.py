@@ -10,12 +10,12 @@ from skerry.v1 import template_pb2_grpc
 from skerry_common.calling import ACCEPTED
 from skerry_common.interceptor import Context, ends_with_caller
 from skerry_common.validation import check_request_id, check_text
-from skerry_services.api.auth import caller
+from skerry_services.api.auth import admit, caller
 from skerry_services.api.builds import catalogue, order, sources, uploading
 from skerry_services.api.builds.runner import Runner, check_tag_count
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
-from skerry_store import builds, receipts, templates
+from skerry_store import builds, receipts, templates, uploads
 
 _LOG_PAGE = 16
 _POLL_SECONDS = (0.01, 0.2)
@@ -72,7 +72,14 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
         return Empty()
 
     async def CreateBuild(self, request: pb.CreateBuildRequest, context: Context) -> pb.Build:
-        may_join = False
+        may_join, profiles = False, self._parts.service.settings.egress_profiles
+        if request.wait:
+            return (await self._runner.reserve(order.to_draft(request))).to_message()
+        if request.build:
+            request.build = (await self._find_build(request.build)).id
+            draft = await builds.read_draft(self._database, request.build) or b""
+            asked, request = request, pb.CreateBuildRequest.FromString(draft)
+            request.MergeFrom(asked)
         if not (request.dockerfile or request.image or request.image_upload):
             if request.name not in catalogue.names():
                 raise InvalidArgumentError(
@@ -82,10 +89,11 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
             may_join = {field.name for field, _ in request.ListFields()} <= {"name", "request_id"}
             asked, request = request, await catalogue.recipe(self._parts.own_address, request.name)
             request.MergeFrom(asked)
-        checked = order.to_order(request, self._parts.service.settings.egress_profiles)
+        checked = order.to_order(request, profiles)
         if request.validate_only:
             return pb.Build(name=request.name)
-        for sha256 in filter(None, (request.context_upload, request.image_upload)):
+        needed = {request.context_upload, request.image_upload, *request.named_contexts.values()}
+        for sha256 in needed - {""}:
             await uploading.find(self._database, caller().project_id, sha256)
         return (await self._runner.begin(checked, may_join=may_join)).to_message()
 
@@ -111,11 +119,12 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
         while True:
             # The state was read first, and a log is whole before its build ends.
             pieces = await builds.read_log(self._database, build.id, after, _LOG_PAGE)
-            for after, text in pieces:
-                yield pb.BuildEvent(sequence=after, log=text)
+            for piece in pieces:
+                yield piece
+                after = piece.sequence
             if len(pieces) == _LOG_PAGE:
                 continue
-            if build.state != "running":
+            if request.no_follow or build.state not in ("waiting", "running"):
                 yield pb.BuildEvent(sequence=after + 1, end=build.to_message())
                 return
             await asyncio.sleep(pause)
@@ -131,14 +140,24 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
     async def CreateUpload(
         self, request_iterator: AsyncIterator[pb.CreateUploadRequest], context: Context
     ) -> pb.Upload:
+        stream = aiter(request_iterator)
+        first = await anext(stream, pb.CreateUploadRequest())
+        await admit(self._database, first)
+        if first.alias:
+            uploading.check_alias(first.alias)
+
         async def pieces() -> AsyncIterator[bytes]:
-            async for request in request_iterator:
+            request: pb.CreateUploadRequest | None = first
+            while request is not None:
                 yield request.data
                 if request.finish:
                     return
+                request = await anext(stream, None)
             raise InvalidArgumentError("the upload ended with no `finish`; send it again")
 
         upload = await uploading.store(self._database, caller().project_id, pieces())
+        if first.alias:
+            await uploads.mark_aliased(self._database, upload.id, first.alias)
         return pb.Upload(sha256=upload.sha256, size_bytes=upload.size_bytes)
 
     async def GetUpload(self, request: pb.GetUploadRequest, context: Context) -> pb.Upload:

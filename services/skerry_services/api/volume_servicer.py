@@ -1,12 +1,15 @@
+from contextlib import suppress
+
 import grpc
 from google.protobuf.empty_pb2 import Empty
 
 from skerry import limits
-from skerry.errors import AlreadyExistsError
+from skerry.errors import AlreadyExistsError, NotFoundError
 from skerry.v1 import volume_pb2 as pb
 from skerry.v1 import volume_pb2_grpc
 from skerry_common.interceptor import Context
 from skerry_common.validation import check_name, check_range, check_request_id
+from skerry_services.api import keepers
 from skerry_services.api.auth import caller
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
@@ -64,6 +67,9 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
     async def DeleteVolume(self, request: pb.DeleteVolumeRequest, context: Context) -> Empty:
         check_request_id(request.request_id)
         project_id = caller().project_id
+        # A repeat finds the volume gone, and succeeds by its receipt.
+        with suppress(NotFoundError):
+            await keepers.dismiss(self._database, self._intents, [request.volume])
         async with self._database.transaction() as transaction:
             subject = ("delete volume", project_id, request.volume)
             if await receipts.claim(transaction, *subject, request_id=request.request_id):

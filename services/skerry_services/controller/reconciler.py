@@ -18,6 +18,7 @@ from tenacity import (
 
 from skerry.errors import SkerryError, UnavailableError, from_parts, printable
 from skerry.internal.v1 import controller_pb2 as pb
+from skerry.v1.sandbox_pb2 import Deadline
 from skerry_common import telemetry
 from skerry_common.tasks import KeyedLock, all_settled, in_background
 from skerry_services.controller import resync
@@ -27,7 +28,7 @@ from skerry_services.controller.objects import Objects
 from skerry_services.controller.offers import Offers
 from skerry_services.controller.starter import Starter
 from skerry_services.controller.steps import Steps
-from skerry_store import nodes, operations, sandboxes
+from skerry_store import alarms, nodes, operations, sandboxes
 from skerry_store.database import Database
 from skerry_store.lifecycle import HAS_VM, State, Verb
 from skerry_store.operations import Arguments
@@ -80,7 +81,7 @@ class Reconciler:
 
     async def keep_time(self) -> None:
         await self._keep_visiting(
-            lambda: sandboxes.due(self._database, 10 * _BATCH), self._ring, _TIMER_INTERVAL_SECONDS
+            lambda: alarms.due(self._database, 10 * _BATCH), self._ring, _TIMER_INTERVAL_SECONDS
         )
 
     async def see_off(self, node: str) -> None:
@@ -202,15 +203,13 @@ class Reconciler:
             sandbox, now = await sandboxes.get(self._database, id), datetime.now(UTC)
             alarm = next_alarm(sandbox.spec.timers, sandbox.state, sandbox.times, now)
             if alarm is None or alarm.time > now:
-                return await sandboxes.mark_due(
-                    self._database, sandbox, alarm.time if alarm else None
-                )
+                return await alarms.mark_due(self._database, sandbox, alarm.time if alarm else None)
             # If this is cut short or fails, it is tried again then.
-            await sandboxes.mark_due(self._database, sandbox, now + _SNOOZE)
+            await alarms.mark_due(self._database, sandbox, now + _SNOOZE)
             if alarm.chore == Chore.END_LIFE:
                 await sandboxes.mark_deleting(self._database, id, "")
             elif not await operations.next_for(self._database, id):
-                await operations.submit(self._database, id, *_operation_for(alarm))
+                await operations.submit(self._database, id, *_operation_for(alarm, sandbox))
             return await self._work_through(id)
 
     async def _create(self, sandbox: Sandbox) -> None:
@@ -224,9 +223,7 @@ class Reconciler:
         except SkerryError as error:
             await sandboxes.mark_start_failed(self._database, sandbox.id, error)
         else:
-            await sandboxes.mark_running(
-                self._database, placed.id, placed.generation, placed.egress_version
-            )
+            await sandboxes.mark_running(self._database, placed)
 
     async def _place(self, sandbox: Sandbox, heads: Heads) -> Sandbox | None:
         """Nothing, if the sandbox was deleted meanwhile."""
@@ -259,7 +256,10 @@ async def _remove_from(session: Session, id: str, cause: str = "") -> None:
     session.release(id)
 
 
-def _operation_for(alarm: Alarm) -> tuple[Verb, Arguments]:
+def _operation_for(alarm: Alarm, sandbox: Sandbox) -> tuple[Verb, Arguments]:
+    if alarm.chore == Chore.END_RUN:
+        disk_only = sandbox.spec.timers.deadline_action == Deadline.ACTION_SUSPEND_DISK
+        return Verb.SUSPEND, Arguments(disk_only=disk_only)
     if alarm.chore in _VERBS:
         return _VERBS[alarm.chore], Arguments(idle_seconds=alarm.seconds)
     return Verb.CHECKPOINT, Arguments(

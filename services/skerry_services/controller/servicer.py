@@ -101,7 +101,7 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
             session.outbox.put_nowait(None)
 
 
-async def only_nodes(context: Context) -> None:
+async def only_nodes(context: Context, method: str) -> None:
     name = tls.peer_name(context)
     if not name.endswith(tls.node_name("")) or name == tls.node_name(tls.LOCAL_NODE):
         raise PermissionDeniedError("only a node may join")

@@ -11,7 +11,6 @@ from skerry.errors import ResourceExhaustedError, SkerryError
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry.internal.v1.common_pb2 import Shape
 from skerry.internal.v1.gateway_pb2 import Egress
-from skerry.v1.sandbox_pb2 import Policy
 from skerry_common import headers
 from skerry_services.controller import placement
 from skerry_services.controller.fleet import Fleet, Session
@@ -114,7 +113,7 @@ class Starter:
             )
         egress = Egress(
             version=sandbox.egress_version,
-            policy=Policy(allow=spec.allow, deny=spec.deny),
+            policy=spec.policy,
             secrets=dict.fromkeys([*spec.secrets, *(secret.place.name for secret in granted)]),
         )
         placeholders = {

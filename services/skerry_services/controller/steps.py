@@ -18,7 +18,7 @@ from skerry_common.layout import SNAPSHOT_PREFIX
 from skerry_services.controller.fleet import Fleet, Session, is_passing
 from skerry_services.controller.objects import Objects
 from skerry_services.controller.starter import Starter
-from skerry_store import checkpoints, lifecycle, operations, sandboxes, snapshots
+from skerry_store import alarms, checkpoints, lifecycle, operations, sandboxes, snapshots
 from skerry_store.database import Database
 from skerry_store.lifecycle import HAS_VM, State
 from skerry_store.operations import Operation
@@ -63,9 +63,7 @@ class Steps:
             if self._asked.scheduled:
                 # It waits for its next turn, or it would stand in the way of the idle timers.
                 _log.warning("a scheduled checkpoint of %s failed: %s", sandbox.id, error)
-                await sandboxes.mark_schedule_kept(
-                    self._database, sandbox.id, self._asked.disk_only
-                )
+                await alarms.mark_schedule_kept(self._database, sandbox.id, self._asked.disk_only)
 
     async def _pause(self) -> None:
         if await self._hold():
@@ -73,10 +71,16 @@ class Steps:
                 await sandboxes.mark_paused(transaction, self._sandbox.id, is_paused=True)
 
     async def _suspend(self) -> None:
+        disk_only = self._asked.disk_only
+        if disk_only and self._sandbox.state == State.RUNNING:
+            # On a second run the guest may be stopped already, after its flush.
+            await self._flush(is_needed=not self._has_begun)
         if not await self._hold():
             return
         try:
-            async with self._capturing(disk_only=False) as (transaction, _):
+            async with self._capturing(disk_only) as (transaction, _):
+                if disk_only:
+                    await sandboxes.mark_memory_dropped(transaction, self._sandbox.id)
                 await sandboxes.mark_suspended(transaction, self._sandbox)
                 await self._mark_done(transaction)
         except errors.SkerryError as error:
@@ -92,7 +96,7 @@ class Steps:
     async def _resume(self) -> None:
         sandbox = self._sandbox
         if sandbox.state != State.PAUSED:
-            heads = Heads(sandbox.memory_snapshot, sandbox.memory_snapshot)
+            heads = Heads(sandbox.memory_snapshot, sandbox.disk_snapshot)
             return await self._replace(sandbox.spec, heads)
         await self._send(pb.Command(unpause=pb.UnpauseSandbox(sandbox_id=sandbox.id)))
         if sandbox.egress_version > 1:
@@ -122,8 +126,10 @@ class Steps:
 
     async def _checkpoint(self) -> None:
         sandbox, asked = self._sandbox, self._asked
-        if asked.name and await checkpoints.find(
-            self._database, sandbox.project_id, asked.name, sandbox.id
+        if (
+            asked.name
+            and not asked.takes_name
+            and await checkpoints.find(self._database, sandbox.project_id, asked.name, sandbox.id)
         ):
             raise errors.AlreadyExistsError(
                 f"sandbox {sandbox.id} already has a checkpoint named {asked.name!r}; delete it or "
@@ -144,7 +150,7 @@ class Steps:
         )
         if asked.scheduled and is_needless:
             async with self._finishing() as transaction:
-                return await sandboxes.mark_schedule_kept(transaction, sandbox.id, asked.disk_only)
+                return await alarms.mark_schedule_kept(transaction, sandbox.id, asked.disk_only)
         async with self._present_state(asked.disk_only) as (transaction, result):
             draft = checkpoints.Draft(
                 project_id=sandbox.project_id,
@@ -158,12 +164,14 @@ class Steps:
                 stored_bytes=result.snapshot.added_bytes,
                 freeze_seconds=result.freeze_seconds,
             )
+            if asked.name and asked.takes_name:
+                await checkpoints.mark_unnamed(transaction, sandbox.project_id, asked.name)
             made = await checkpoints.insert(transaction, draft)
             if asked.scheduled:
                 timers = sandbox.spec.timers
                 kept = timers.disk_kept if asked.disk_only else timers.full_kept
                 await checkpoints.retain(transaction, sandbox.id, asked.disk_only, kept)
-                await sandboxes.mark_schedule_kept(transaction, sandbox.id, asked.disk_only)
+                await alarms.mark_schedule_kept(transaction, sandbox.id, asked.disk_only)
             return await self._mark_done(transaction, [made])
 
     async def _fork(self) -> None:
@@ -231,9 +239,7 @@ class Steps:
         async with self._finishing() as transaction:
             now = heads or Heads(None, sandbox.disk_snapshot)
             await sandboxes.mark_replaced(transaction, sandbox.id, spec, now)
-            await sandboxes.mark_running(
-                transaction, sandbox.id, sandbox.generation, sandbox.egress_version
-            )
+            await sandboxes.mark_running(transaction, sandbox)
 
     async def _hold(self) -> bool:
         """Pauses the VM. False if a timer asked and it turns out to be in use, which ends this."""
@@ -246,7 +252,7 @@ class Steps:
         activity = (await self._send(pb.Command(pause=pause))).activity
         if self._asked.idle_seconds:
             used = datetime.now(UTC) - timedelta(seconds=activity.idle_seconds)
-            await sandboxes.mark_active(
+            await alarms.mark_active(
                 self._database,
                 sandbox.id,
                 max(used, sandbox.active_time),
@@ -279,7 +285,7 @@ class Steps:
     ) -> AsyncIterator[tuple[Database, pb.CommandResult]]:
         """A suspended sandbox has its snapshot already, and a failed one has only its disk."""
         sandbox = self._sandbox
-        if sandbox.state == State.FAILED and not disk_only:
+        if (sandbox.state == State.FAILED or sandbox.is_disk_only) and not disk_only:
             raise lifecycle.refusal("a snapshot of its memory", sandbox.state, sandbox.id)
         if sandbox.state == State.SUSPENDED:
             async with self._database.transaction() as transaction:
@@ -347,5 +353,5 @@ class Steps:
 
     async def _mark_done(self, transaction: Database, made: list[str] | None = None) -> None:
         if not (self._asked.idle_seconds or self._asked.scheduled):
-            await sandboxes.mark_active(transaction, self._sandbox.id, datetime.now(UTC))
+            await alarms.mark_active(transaction, self._sandbox.id, datetime.now(UTC))
         await operations.mark_done(transaction, self._operation.id, made or [])

@@ -30,10 +30,13 @@ def to_value(text: str) -> str:
 
 def to_binding(secret: secret_pb2.Secret) -> Binding | None:
     """Nothing, if only the value is to change."""
-    if not secret.hosts:
+    if secret.unbound and (secret.hosts or secret.header):
+        raise InvalidArgumentError("an unbound secret has no hosts or header; leave them out")
+    if not (secret.hosts or secret.unbound):
         if (
             secret.header
             or secret.env
+            or secret.labels
             or secret.HasField("rate")
             or secret.HasField("sandbox_rate")
         ):
@@ -47,7 +50,7 @@ def to_binding(secret: secret_pb2.Secret) -> Binding | None:
         raise InvalidArgumentError(f"env cannot be {quoted(name)}; give a variable's name alone")
     return Binding(
         [rule.text for rule in rules.parse(secret.hosts, rules.Use.SECRET)],
-        headers.check_template(secret.header or headers.DEFAULT_TEMPLATE),
+        "" if secret.unbound else headers.check_template(secret.header or headers.DEFAULT_TEMPLATE),
         secret.env,
         *_to_rate(secret, "rate"),
         *_to_rate(secret, "sandbox_rate"),

@@ -32,6 +32,8 @@ class CredentialServicer(credential_pb2_grpc.CredentialServiceServicer):
             requests.to_binding(asked),
             requests.to_value(request.request.value),
             request.request.request_id,
+            dict(asked.labels),
+            create_only=request.request.create_only,
         )
         return secret.to_message()
 
@@ -39,6 +41,9 @@ class CredentialServicer(credential_pb2_grpc.CredentialServiceServicer):
         caller = Caller(request.key_id, request.organisation_id, request.project_id)
         await self._vault.copy(caller, request.from_sandbox_id, request.to_sandbox_ids)
         return Empty()
+
+    async def GetTokenKey(self, request: pb.GetTokenKeyRequest, context: Context) -> pb.TokenKey:
+        return pb.TokenKey(key=self._vault.token_key)
 
     async def RotateMasterKey(
         self, request: pb.RotateMasterKeyRequest, context: Context
@@ -91,5 +96,5 @@ def remote_node(context: Context) -> str:
     return node
 
 
-async def only_gateways(context: Context) -> None:
+async def only_gateways(context: Context, method: str) -> None:
     remote_node(context)

@@ -1,6 +1,7 @@
 """Everything that is encrypted under the master key: the secrets' values, and the root's key."""
 
 import asyncio
+import hmac
 import logging
 from collections.abc import Sequence
 from dataclasses import astuple, replace
@@ -8,7 +9,7 @@ from datetime import timedelta
 from typing import Self
 
 from skerry import limits
-from skerry.errors import DataLossError, InvalidArgumentError, NotFoundError
+from skerry.errors import AlreadyExistsError, DataLossError, InvalidArgumentError, NotFoundError
 from skerry.v1.audit_pb2 import AuditRecord
 from skerry_common import certificates, ids
 from skerry_common.certificates import Issuer
@@ -49,8 +50,17 @@ class Vault:
         return vault
 
     async def set(
-        self, caller: Caller, place: Place, binding: Binding | None, value: str, request_id: str
+        self,
+        caller: Caller,
+        place: Place,
+        binding: Binding | None,
+        value: str,
+        request_id: str,
+        labels: dict[str, str],
+        *,
+        create_only: bool = False,
     ) -> Secret:
+        """With no binding, only the value changes."""
         async with self._writing, self._database.transaction() as transaction:
             is_new = await receipts.claim(
                 transaction, "set", caller.project_id, repr(place), request_id=request_id
@@ -58,7 +68,12 @@ class Vault:
             earlier = await secrets.find(transaction, place)
             if earlier and not is_new:
                 return earlier
-            binding = binding or (earlier.binding if earlier else None)
+            if earlier and create_only:
+                raise AlreadyExistsError(
+                    f"the {place.scope_name} already has a secret named {place.name}", "NAME_TAKEN"
+                )
+            if earlier and binding is None:
+                binding, labels = earlier.binding, earlier.labels
             if binding is None or not is_new:
                 raise NotFoundError(
                     f"the {place.scope_name} has no secret named {place.name}; to create it, give "
@@ -66,16 +81,16 @@ class Vault:
                     "SECRET_NOT_FOUND",
                 )
             if place.sandbox_id:
-                await sandboxes.mark_egress_changed(transaction, place.sandbox_id)
+                await sandboxes.mark_changed(transaction, place.sandbox_id, {})
                 others = len(await secrets.own(transaction, place.sandbox_id)) - bool(earlier)
                 if others >= limits.MAX_ATTACHED_SECRETS:
                     raise InvalidArgumentError(
                         f"the sandbox has {others} secrets of its own, which is the limit",
                         "OUT_OF_LIMITS",
                     )
-            id = earlier.id if earlier else ids.new("sec")
+            id = earlier.id if earlier else ids.new(secrets.ID_PREFIX)
             sealed = self._keyring.seal(value, _context(id, place, binding))
-            secret = await secrets.put(transaction, id, place, binding, sealed)
+            secret = await secrets.put(transaction, id, place, binding, sealed, labels)
             record = AuditRecord(
                 kind=AuditRecord.KIND_SECRET_SET,
                 sandbox=place.sandbox_id or "",
@@ -93,7 +108,13 @@ class Vault:
             if value := self.reveal(secret):
                 for target in targets:
                     place = replace(secret.place, sandbox_id=target)
-                    await self.set(caller, place, secret.binding, value, f"copy of {secret.id}")
+                    request_id = f"copy of {secret.id}"
+                    await self.set(caller, place, secret.binding, value, request_id, secret.labels)
+
+    @property
+    def token_key(self) -> bytes:
+        """From the root's key, which every replica has and which outlasts each master key."""
+        return hmac.digest(certificates.private_pem(self.root.key).encode(), b"tokens", "sha256")
 
     def reveal(self, secret: Secret) -> str | None:
         """Nothing, for a row that was changed behind this service's back."""

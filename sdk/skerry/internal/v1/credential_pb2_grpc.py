@@ -47,6 +47,11 @@ class CredentialServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_credential__pb2.CopySecretsRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.GetTokenKey = channel.unary_unary(
+                '/skerry.internal.v1.CredentialService/GetTokenKey',
+                request_serializer=skerry_dot_internal_dot_v1_dot_credential__pb2.GetTokenKeyRequest.SerializeToString,
+                response_deserializer=skerry_dot_internal_dot_v1_dot_credential__pb2.TokenKey.FromString,
+                _registered_method=True)
         self.RotateMasterKey = channel.unary_unary(
                 '/skerry.internal.v1.CredentialService/RotateMasterKey',
                 request_serializer=skerry_dot_internal_dot_v1_dot_credential__pb2.RotateMasterKeyRequest.SerializeToString,
@@ -72,6 +77,13 @@ class CredentialServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetTokenKey(self, request, context):
+        """Returns the key with which the API signs access tokens. It never changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RotateMasterKey(self, request, context):
         """Encrypts everything under a new master key, and destroys the old one.
         """
@@ -91,6 +103,11 @@ def add_CredentialServiceServicer_to_server(servicer, server):
                     servicer.CopySecrets,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_credential__pb2.CopySecretsRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'GetTokenKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTokenKey,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_credential__pb2.GetTokenKeyRequest.FromString,
+                    response_serializer=skerry_dot_internal_dot_v1_dot_credential__pb2.TokenKey.SerializeToString,
             ),
             'RotateMasterKey': grpc.unary_unary_rpc_method_handler(
                     servicer.RotateMasterKey,
@@ -153,6 +170,33 @@ class CredentialService:
             '/skerry.internal.v1.CredentialService/CopySecrets',
             skerry_dot_internal_dot_v1_dot_credential__pb2.CopySecretsRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTokenKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.CredentialService/GetTokenKey',
+            skerry_dot_internal_dot_v1_dot_credential__pb2.GetTokenKeyRequest.SerializeToString,
+            skerry_dot_internal_dot_v1_dot_credential__pb2.TokenKey.FromString,
             options,
             channel_credentials,
             insecure,

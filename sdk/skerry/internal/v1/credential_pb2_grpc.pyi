@@ -39,6 +39,8 @@ class CredentialServiceStub:
     """Checks, encrypts and stores a secret."""
     CopySecrets: _grpc.UnaryUnaryMultiCallable[_credential_pb2.CopySecretsRequest, _empty_pb2.Empty]
     """Gives sandboxes copies of the secrets that are another's own."""
+    GetTokenKey: _grpc.UnaryUnaryMultiCallable[_credential_pb2.GetTokenKeyRequest, _credential_pb2.TokenKey]
+    """Returns the key with which the API signs access tokens. It never changes."""
     RotateMasterKey: _grpc.UnaryUnaryMultiCallable[_credential_pb2.RotateMasterKeyRequest, _credential_pb2.RotateMasterKeyResponse]
     """Encrypts everything under a new master key, and destroys the old one."""
 
@@ -51,6 +53,8 @@ class CredentialServiceAsyncStub(CredentialServiceStub):
     """Checks, encrypts and stores a secret."""
     CopySecrets: _aio.UnaryUnaryMultiCallable[_credential_pb2.CopySecretsRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Gives sandboxes copies of the secrets that are another's own."""
+    GetTokenKey: _aio.UnaryUnaryMultiCallable[_credential_pb2.GetTokenKeyRequest, _credential_pb2.TokenKey]  # type: ignore[assignment]
+    """Returns the key with which the API signs access tokens. It never changes."""
     RotateMasterKey: _aio.UnaryUnaryMultiCallable[_credential_pb2.RotateMasterKeyRequest, _credential_pb2.RotateMasterKeyResponse]  # type: ignore[assignment]
     """Encrypts everything under a new master key, and destroys the old one."""
 
@@ -72,6 +76,14 @@ class CredentialServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
         """Gives sandboxes copies of the secrets that are another's own."""
+
+    @_abc_1.abstractmethod
+    def GetTokenKey(
+        self,
+        request: _credential_pb2.GetTokenKeyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_credential_pb2.TokenKey, _abc.Awaitable[_credential_pb2.TokenKey]]:
+        """Returns the key with which the API signs access tokens. It never changes."""
 
     @_abc_1.abstractmethod
     def RotateMasterKey(

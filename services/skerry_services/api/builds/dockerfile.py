@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -18,7 +18,7 @@ _KEYWORDS = ("FROM", "ARG", "ENV", "WORKDIR", "USER", "COPY", "ADD", *_COMMANDS,
 _FLAGS = {
     "FROM": ("platform",),
     "RUN": ("mount",),
-    "COPY": ("chown", "chmod", "link"),
+    "COPY": ("chown", "chmod", "link", "from"),
     "ADD": ("chown", "chmod", "link", "checksum"),
     "HEALTHCHECK": ("interval", "timeout", "start-period", "start-interval", "retries"),
 }
@@ -72,7 +72,7 @@ class Dockerfile:
     steps: list[Instruction]
 
 
-def parse(text: str, *, needs_source: bool = True) -> Dockerfile:
+def parse(text: str, *, needs_source: bool = True, contexts: Container[str] = ()) -> Dockerfile:
     check_size("the Dockerfile", len(text.encode()), limits.MAX_DOCKERFILE_BYTES)
     lines = re.split(r"\r*\n|\r", text.removeprefix("\ufeff"))
     escape, found = _escape(lines), []
@@ -81,6 +81,11 @@ def parse(text: str, *, needs_source: bool = True) -> Dockerfile:
         if not _is_blank(line):
             with _at(number):
                 found.append(_read(number, _joined(line, remaining, escape), remaining, escape))
+                if "from" in found[-1].flags and found[-1].flags["from"] not in contexts:
+                    raise InvalidArgumentError(
+                        "COPY does not support '--from' but for a named context; a build has one "
+                        "stage, so build the image elsewhere and start from that"
+                    )
                 check_size("the Dockerfile", len(found), limits.MAX_INSTRUCTIONS, "instructions")
     sources = [index for index, each in enumerate(found) if each.keyword == "FROM"]
     if len(sources) > 1:
@@ -184,11 +189,7 @@ def _read(number: int, line: str, remaining: _Lines, escape: str) -> Instruction
 
 def _check_flag(keyword: str, name: str, value: str) -> None:
     if name not in _FLAGS[keyword]:
-        remedy = (
-            "a build has one stage, so build the image elsewhere and start from that"
-            if name == "from"
-            else f"it takes {', '.join(f'--{flag}' for flag in _FLAGS[keyword])}"
-        )
+        remedy = f"it takes {', '.join(f'--{flag}' for flag in _FLAGS[keyword])}"
         raise InvalidArgumentError(f"{keyword} does not support {quoted(f'--{name}')}; {remedy}")
     if name != "link" and not value:
         raise InvalidArgumentError(f"--{name} needs a value, after an =")

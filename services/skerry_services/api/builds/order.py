@@ -23,6 +23,7 @@ from skerry_store.sandboxes import Spec
 
 # The sandbox's own end, for when no API is left to delete it, comes this long after the build's.
 _GRACE_SECONDS = 300
+_DRAFTED = ("name", "tags", "vcpus", "memory_mib", "disk_mib", "wait", "request_id")
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,19 @@ class Order:
     seconds: int
 
 
+def to_draft(request: CreateBuildRequest) -> CreateBuildRequest:
+    """What a build that waits keeps. A login, for one, is never stored."""
+    if others := [field.name for field, _ in request.ListFields() if field.name not in _DRAFTED]:
+        raise InvalidArgumentError(f"wait and {others[0]} cannot be used together; give that later")
+    _check_naming(request)
+    requests.check_sizes(request.vcpus, request.memory_mib, request.disk_mib)
+    request.wait = False
+    return request
+
+
 def to_order(request: CreateBuildRequest, profiles: requests.Profiles) -> Order:
-    check_request_id(request.request_id)
-    check_name(request.name, templates.ID_PREFIX)
-    if request.name in (DEFAULT_TEMPLATE, "scratch"):
-        raise InvalidArgumentError(f"name cannot be {request.name}, which is taken; choose another")
-    check_size("tags", len(request.tags), limits.MAX_TAGS, "items")
-    if not request.tags:
-        request.tags.append(sources.LATEST)
-    for tag in request.tags:
-        check_tag(tag)
+    _check_naming(request)
+    check_size("named_contexts", len(request.named_contexts), limits.MAX_INSTRUCTIONS, "entries")
     check_text("image", request.image, 512)
     if request.image and not request.image_upload:
         images.qualified(request.image)
@@ -57,13 +61,27 @@ def to_order(request: CreateBuildRequest, profiles: requests.Profiles) -> Order:
         if request.HasField(name):  # type: ignore[arg-type]
             check_range(f"{name} in seconds", getattr(request, name).seconds, 1, most)
     file = dockerfile.parse(
-        request.dockerfile, needs_source=not (request.image or request.image_upload)
+        request.dockerfile,
+        needs_source=not (request.image or request.image_upload),
+        contexts=request.named_contexts,
     )
     seconds = request.timeout.seconds or limits.DEFAULT_BUILD_SECONDS
     same = ("vcpus", "memory_mib", "disk_mib", "policy", "secrets")
     spec = requests.to_spec(Sandbox(**{name: getattr(request, name) for name in same}), profiles)
     timers = replace(spec.timers, lifetime_seconds=seconds + _GRACE_SECONDS)
     return Order(request, file, replace(spec, timers=timers), seconds)
+
+
+def _check_naming(request: CreateBuildRequest) -> None:
+    check_request_id(request.request_id)
+    check_name(request.name, templates.ID_PREFIX)
+    if request.name in (DEFAULT_TEMPLATE, "scratch"):
+        raise InvalidArgumentError(f"name cannot be {request.name}, which is taken; choose another")
+    check_size("tags", len(request.tags), limits.MAX_TAGS, "items")
+    if not request.tags:
+        request.tags.append(sources.LATEST)
+    for tag in request.tags:
+        check_tag(tag)
 
 
 def check_tag(tag: str) -> None:

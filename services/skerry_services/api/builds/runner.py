@@ -13,6 +13,7 @@ from skerry.errors import (
     SkerryError,
     printable,
 )
+from skerry.v1.template_pb2 import CreateBuildRequest
 from skerry_common.interceptor import explaining_failures
 from skerry_common.tasks import in_background
 from skerry_common.validation import check_size
@@ -37,6 +38,17 @@ class Runner:
         self._tasks: set[asyncio.Task[None]] = set()
         parts.service.resources.push_async_callback(self._stop)
 
+    async def reserve(self, draft: CreateBuildRequest) -> Build:
+        """Returns a build that waits."""
+        project_id, request_id = caller().project_id, draft.request_id
+        draft.request_id = ""
+        async with self._parts.database.transaction() as transaction:
+            await builds.running(transaction, project_id)
+            if earlier := await builds.created_by(transaction, project_id, request_id):
+                return earlier
+            build = await builds.insert(transaction, project_id, draft.name, request_id)
+            return await builds.mark_waiting(transaction, build.id, draft.SerializeToString())
+
     async def begin(self, order: Order, *, may_join: bool) -> Build:
         """With `may_join`, a build of that template which is under way will do."""
         request, project_id = order.request, caller().project_id
@@ -49,6 +61,14 @@ class Runner:
                         "REQUEST_ID_REUSED",
                     )
                 return earlier
+            # A repeat of the request that completed it only learns how it is going.
+            reserved = request.build and await builds.find(transaction, project_id, request.build)
+            if reserved and reserved.name != request.name:
+                raise InvalidArgumentError(
+                    f"build {reserved.id} is of {reserved.name}; leave name out"
+                )
+            if reserved and reserved.state != "waiting":
+                return reserved
             if may_join and (same := [each for each in running if each.name == request.name]):
                 return same[0]
             if len(running) >= limits.MAX_RUNNING_BUILDS:
@@ -59,7 +79,11 @@ class Runner:
             versions = await templates.count(transaction, project_id, request.name)
             check_size("with one more, the template", versions + 1, limits.MAX_VERSIONS, "versions")
             await check_tag_count(transaction, request.name, list(request.tags))
-            build = await builds.insert(transaction, project_id, request.name, request.request_id)
+            build = await (
+                builds.mark_begun(transaction, reserved.id)
+                if reserved
+                else builds.insert(transaction, project_id, request.name, request.request_id)
+            )
         task = in_background(self._run(build.id, order))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -123,7 +147,9 @@ class Runner:
             with suppress(SkerryError):
                 await workshop.close()
             failure = printable(f"{stage.doing}: {error}", 1000)
-            await builds.mark_failed(database, id, failure, workshop.log.tail)
+            await builds.mark_failed(
+                database, id, failure, workshop.log.tail, error.reason, stage.line
+            )
 
     async def _stop(self) -> None:
         for task in self._tasks:

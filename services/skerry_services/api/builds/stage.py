@@ -17,6 +17,8 @@ from skerry_services.api.builds.workshop import BUSYBOX, Workshop
 from skerry_store.templates import Config, Draft, Template, as_line
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# As a WORKDIR: the home of whoever runs each command.
+_HOME = "~"
 _PLATFORM = {
     f"{side}{name}": value
     for side in ("TARGET", "BUILD")
@@ -32,6 +34,7 @@ class Stage:
     def __init__(self, workshop: Workshop, order: Order) -> None:
         # What is being done, for the message if that fails.
         self.doing = ""
+        self.line = 0
         self._workshop = workshop
         self._request = order.request
         self._file = order.dockerfile
@@ -39,20 +42,21 @@ class Stage:
         self._global_args = dict(_PLATFORM)
         self._args: dict[str, str] = {}
         self._arguments: list[str] = []
-        self._context: tuple[Reader, Listing] | None = None
+        # By the upload.
+        self._contexts: dict[str, tuple[Reader, Listing]] = {}
 
     async def build(self) -> Draft:
         workshop, file = self._workshop, self._file
         for instruction in file.preamble:
-            self.doing = _place(instruction)
+            self._turn_to(instruction)
             self._declare(instruction, self._global_args, self._global_args)
         await self._from()
         for number, instruction in enumerate(file.steps, start=2):
-            self.doing = _place(instruction)
+            self._turn_to(instruction)
             workshop.log.title(f"[{number}/{len(file.steps) + 1}] {instruction.title}")
             if instruction.keyword not in NOTES:
                 await getattr(self, f"_{instruction.keyword.lower()}")(instruction)
-        self.doing = "the last snapshot"
+        self.doing, self.line = "the last snapshot", 0
         if not await workshop.has_its_shape():
             workshop.log.title("Saving it in its own sizes")
             await workshop.step([workshop.spec.vcpus, workshop.spec.memory_mib], _nothing)
@@ -61,13 +65,19 @@ class Stage:
         owner, name = workshop.owner.project_id, self._request.name
         return Draft(owner, name, workshop.snapshot_id or "", unstarted, self._config)
 
+    def _turn_to(self, instruction: Instruction) -> None:
+        self.doing = f"line {instruction.line}, {quoted(instruction.title)}"
+        self.line = instruction.line
+        if 0 < self._request.no_cache_from_line <= self.line:
+            self._workshop.uses_cache = False
+
     async def _from(self) -> None:
         workshop, request, written = self._workshop, self._request, self._file.source
         if request.image or request.image_upload or not written:
             name = request.image
             title = self.doing = f"FROM {'an uploaded image' if request.image_upload else name}"
         else:
-            self.doing = _place(written)
+            self._turn_to(written)
             name = self._expand(written.words[0], self._global_args)
             title = f"FROM {name}"
             platform = self._expand(written.flags.get("platform", ""), self._global_args)
@@ -119,7 +129,10 @@ class Stage:
         check_text("the user", self._config.user, MAX_USER_LENGTH)
 
     async def _workdir(self, instruction: Instruction) -> None:
-        path = self._config.cwd = self._path(self._expand(instruction.words[0]))
+        if (written := self._expand(instruction.words[0])) == _HOME:
+            self._config.cwd = _HOME
+            return
+        path = self._config.cwd = self._path(written)
         user = self._config.user
         await self._workshop.step(
             ["WORKDIR", path, user], lambda: copying.make_folder(self._workshop, path, user)
@@ -161,12 +174,13 @@ class Stage:
         *written, last = instruction.words
         is_add, has_quotes = instruction.keyword == "ADD", not instruction.is_json
         found: list[copying.Source] = []
+        reader = None
         for word in written:
             if heredoc := instruction.heredocs.get(word):
                 text = self._expand(heredoc.text, None, False) if heredoc.expands else heredoc.text
                 found.append(copying.from_text(heredoc.name, text))
             elif not copying.is_url(source := self._expand(word, None, has_quotes)):
-                listing = await self._listing()
+                reader, listing = await self._context(instruction.flags.get("from"))
                 found += await asyncio.to_thread(copying.from_context, listing, source)
             elif is_add:
                 found.append(copying.from_url(source))
@@ -184,7 +198,6 @@ class Stage:
             unpacks=is_add,
             checksum=flags.get("checksum", "").lower(),
         )
-        reader = self._context[0] if self._context else None
         await self._workshop.step(
             ["COPY", await asyncio.to_thread(copy.digest)],
             lambda: copying.carry_out(self._workshop, copy, reader),
@@ -238,6 +251,8 @@ class Stage:
         check_env(args)
 
     def _path(self, path: str) -> str:
+        if self._config.cwd == _HOME and not path.startswith("/"):
+            raise InvalidArgumentError(f"after WORKDIR ~, give {quoted(path)} as an absolute path")
         path = context.absolute(posixpath.join(self._config.cwd or "/", path))
         check_text("the path", path, MAX_PATH_LENGTH)
         return path
@@ -260,17 +275,15 @@ class Stage:
         database, project_id = self._workshop.parts.database, self._workshop.owner.project_id
         return Reader(database, await uploading.find(database, project_id, sha256))
 
-    async def _listing(self) -> Listing:
-        if not self._request.context_upload:
+    async def _context(self, name: str | None) -> tuple[Reader, Listing]:
+        request, database = self._request, self._workshop.parts.database
+        if not (upload := request.named_contexts[name] if name else request.context_upload):
             raise InvalidArgumentError("the build has no context to copy from; give it one")
-        if self._context is None:
-            reader = await self._open(self._request.context_upload)
-            self._context = reader, await context.listing_of(self._workshop.parts.database, reader)
-        return self._context[1]
-
-
-def _place(instruction: Instruction) -> str:
-    return f"line {instruction.line}, {quoted(instruction.title)}"
+        if upload not in self._contexts:
+            reader = await self._open(upload)
+            # Each holds a chunk and a listing, so only the last is kept.
+            self._contexts = {upload: (reader, await context.listing_of(database, reader))}
+        return self._contexts[upload]
 
 
 async def _nothing() -> None:

@@ -6,11 +6,22 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack
 
 from skerry._archives import MAX_UPLOAD_GIB, too_large
-from skerry.errors import NotFoundError, ResourceExhaustedError, quoted
+from skerry.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError, quoted
 from skerry_services.api.builds.limits import MAX_PROJECT_UPLOADS_GIB
 from skerry_store import uploads
 from skerry_store.database import Database
 from skerry_store.uploads import CHUNK_BYTES, Upload
+
+_DIGEST = re.compile("[0-9a-f]{64}")
+_ALIAS = re.compile("[A-Za-z0-9._-]{1,255}")
+
+
+def check_alias(alias: str) -> None:
+    if not _ALIAS.fullmatch(alias) or _DIGEST.fullmatch(alias):
+        raise InvalidArgumentError(
+            f"alias cannot be {quoted(alias)}; use up to 255 letters, digits, '.', '_' and '-', "
+            "which do not read as a SHA-256"
+        )
 
 
 async def store(database: Database, project_id: str, pieces: AsyncIterator[bytes]) -> Upload:
@@ -36,8 +47,8 @@ async def store(database: Database, project_id: str, pieces: AsyncIterator[bytes
 
 
 async def find(database: Database, project_id: str, sha256: str) -> Upload:
-    is_digest = re.fullmatch("[0-9a-f]{64}", sha256)
-    if is_digest and (upload := await uploads.use(database, project_id, sha256)):
+    """An alias will do as well."""
+    if _ALIAS.fullmatch(sha256) and (upload := await uploads.use(database, project_id, sha256)):
         return upload
     raise NotFoundError(
         f"no upload has the SHA-256 {quoted(sha256)}; send it with CreateUpload", "UPLOAD_NOT_FOUND"

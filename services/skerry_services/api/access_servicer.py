@@ -1,0 +1,85 @@
+import asyncio
+import time
+
+import grpc
+
+from skerry import limits
+from skerry.errors import InvalidArgumentError, UnauthenticatedError
+from skerry.v1 import access_pb2 as pb
+from skerry.v1 import access_pb2_grpc
+from skerry.v1.sandbox_pb2 import Ingress
+from skerry_common import ids
+from skerry_common.interceptor import Context
+from skerry_common.validation import check_text
+from skerry_services.api import auth, requests, timing, tokens
+from skerry_services.api.builds import uploading
+from skerry_services.api.parts import Parts
+from skerry_services.api.tokens import Grant, Kind
+from skerry_store import routes, volumes
+
+_MAX_SANDBOXES_TRIED = 10_000
+_TRIED_AT_ONCE = 100
+_REDEEMED_SECONDS = 60
+
+
+def register(parts: Parts, server: grpc.aio.Server) -> None:
+    access_pb2_grpc.add_AccessServiceServicer_to_server(AccessServicer(parts), server)
+
+
+class AccessServicer(access_pb2_grpc.AccessServiceServicer):
+    def __init__(self, parts: Parts) -> None:
+        self._database = parts.database
+        self._key = parts.token_key
+
+    async def CreateAccessToken(
+        self, request: pb.CreateAccessTokenRequest, context: Context
+    ) -> pb.AccessToken:
+        if not (opens := request.WhichOneof("opens")):
+            raise InvalidArgumentError("give one of sandbox, ports, volume and upload")
+        kind, named, project_id = Kind(opens), getattr(request, opens), auth.caller().project_id
+        seconds = timing.whole_seconds("ttl", request.ttl)
+        expiry = int(time.time()) + seconds if request.HasField("ttl") else 0
+        if kind == Kind.UPLOAD:
+            uploading.check_alias(named)
+            grant = Grant(project_id, kind, expiry, named)
+        elif kind == Kind.VOLUME:
+            grant = Grant((await volumes.find(self._database, project_id, named)).id, kind, expiry)
+        else:
+            grant = Grant((await requests.find_sandbox(self._database, named)).id, kind, expiry)
+        return pb.AccessToken(token=tokens.sign(await self._key.get(), grant))
+
+    async def RedeemSignature(
+        self, request: pb.RedeemSignatureRequest, context: Context
+    ) -> pb.AccessToken:
+        check_text("path", request.path, limits.MAX_PATH_LENGTH)
+        check_text("user", request.user, limits.MAX_USER_LENGTH)
+        key = await self._key.get()
+        if not (id := await self._signer(key, request)):
+            raise UnauthenticatedError("the signature is not valid here", "SIGNATURE_INVALID")
+        now = int(time.time())
+        if request.HasField("expire_time") and request.expire_time.seconds < now:
+            raise UnauthenticatedError("the signature has expired", "SIGNATURE_EXPIRED")
+        kind = Kind.WRITE if request.write else Kind.READ
+        grant = Grant(id, kind, now + _REDEEMED_SECONDS, request.path, request.user)
+        return pb.AccessToken(token=tokens.sign(key, grant))
+
+    async def GetIngress(self, request: pb.GetIngressRequest, context: Context) -> Ingress:
+        await auth.admit(self._database, request)
+        return Ingress(
+            **(await requests.find_sandbox(self._database, request.sandbox)).spec.ingress
+        )
+
+    async def _signer(self, key: bytes, request: pb.RedeemSignatureRequest) -> str | None:
+        # With a colon in the user, the signed text could be parted in another way than was meant.
+        if ":" in request.user or len(request.signature) != 32:
+            return None
+        if request.sandbox:
+            candidates = [request.sandbox] * ids.has_form(ids.SANDBOX_PREFIX, request.sandbox)
+        else:
+            candidates = await routes.latest_sandboxes(self._database, _MAX_SANDBOXES_TRIED)
+        for tried, id in enumerate(candidates, start=1):
+            if tokens.is_signed_for(key, id, request):
+                return id
+            if tried % _TRIED_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        return None

@@ -1,0 +1,42 @@
+"""From a sandbox's row to its message."""
+
+from skerry.v1 import sandbox_pb2 as pb
+from skerry_services.api import timing
+from skerry_store.sandboxes import Sandbox
+
+_FOR_A_TOKEN = ("id", "state", "failure", "env", "user", "cwd", "idle", "deadline")
+
+
+def to_message(sandbox: Sandbox) -> pb.Sandbox:
+    spec = sandbox.spec
+    chosen = {
+        name: value
+        for name, value in vars(spec).items()
+        if name in pb.Sandbox.DESCRIPTOR.fields_by_name
+    }
+    chosen["volumes"] = [vars(mount) for mount in spec.volumes]
+    message = pb.Sandbox(
+        id=sandbox.id,
+        idle=timing.to_message(pb.IdlePolicy, spec.timers),
+        schedule=timing.to_message(pb.CheckpointSchedule, spec.timers),
+        deadline=timing.to_message(pb.Deadline, spec.timers),
+        parent=sandbox.parent or "",
+        policy=spec.policy,
+        etag=str(sandbox.egress_version),
+        state=pb.Sandbox.State.Value(f"STATE_{sandbox.state.name}"),
+        is_disk_only=sandbox.is_disk_only,
+        failure=sandbox.failure or "",
+        node=sandbox.node or "",
+        vmm=sandbox.vmm or "",
+        **chosen,
+    )
+    message.create_time.FromDatetime(sandbox.create_time)
+    message.state_time.FromDatetime(sandbox.state_time)
+    if sandbox.deadline_time:
+        message.deadline.time.FromDatetime(sandbox.deadline_time)
+    return message
+
+
+def for_a_token(message: pb.Sandbox) -> pb.Sandbox:
+    """Its policy and its notes may hold what is to stay outside the sandbox."""
+    return pb.Sandbox(**{name: getattr(message, name) for name in _FOR_A_TOKEN})

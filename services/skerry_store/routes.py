@@ -1,0 +1,53 @@
+"""The little that letting a call in, and relaying it, needs to know."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from skerry_store import sandboxes
+from skerry_store.database import Database
+from skerry_store.keys import Caller
+
+# By the prefix of an id: a row with its owner and its ingress.
+_OWNED = {
+    "sbx": "organisation_id, project_id, ingress FROM sandboxes t WHERE state <> 'deleted' AND",
+    "vol": "organisation_id, project_id FROM volumes t JOIN projects p ON p.id = project_id WHERE",
+    "prj": "organisation_id, id AS project_id FROM projects t WHERE",
+}
+
+
+@dataclass(frozen=True)
+class Route:
+    id: str
+    state: str
+    failure: str | None
+    node: str | None
+    dataplane_address: str | None
+    wakes: bool
+    user: str
+    cwd: str
+
+
+async def find(database: Database, project_id: str, id_or_name: str) -> Route | None:
+    row = await database.row(
+        f"""
+        SELECT id, state, failure, node, timers -> 'manual_wake' IS DISTINCT FROM 'true' AS wakes,
+            "user", cwd, (SELECT dataplane_address FROM nodes WHERE nodes.name = node)
+        FROM sandboxes WHERE {sandboxes.named(id_or_name)}
+        """,
+        *(project_id, id_or_name),
+    )
+    return Route(**row) if row else None
+
+
+async def owner_and_ingress(database: Database, id: str) -> tuple[Caller, dict[str, Any]] | None:
+    """Of a sandbox, a volume or a project. The caller has no key."""
+    row = await database.row(f"SELECT {_OWNED[id.partition('-')[0]]} t.id = $1", id)
+    if row is None:
+        return None
+    return Caller("", row["organisation_id"], row["project_id"]), row.get("ingress", {})
+
+
+async def latest_sandboxes(database: Database, limit: int) -> list[str]:
+    """Of every project."""
+    query = "SELECT id FROM sandboxes WHERE state <> 'deleted' ORDER BY state_time DESC LIMIT $1"
+    return [row["id"] for row in await database.rows(query, limit)]
