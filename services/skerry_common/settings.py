@@ -42,6 +42,12 @@ def _address(text: str) -> str:
     return text
 
 
+def _domain(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]*(:[0-9]{1,5})?", text):
+        raise ValueError("it must be a name and any port, such as sandboxes.example.com")
+    return text.lower()
+
+
 def _above(address: str, ports: int) -> str:
     host, _, port = address.rpartition(":")
     return f"{host}:{int(port) + ports}"
@@ -140,6 +146,11 @@ class Settings(BaseSettings):
     http_listen: Address | None = None
     preview_listen: Address | None = None
     preview_url: str | None = None
+    e2b_listen: Address | None = None
+    e2b_domain: Annotated[str, AfterValidator(_domain)] | None = None
+    e2b_tls_listen: Address | None = None
+    e2b_tls_certificate: AbsolutePath | None = None
+    e2b_tls_key: AbsolutePath | None = None
     database_url: str | None = None
     object_store_url: Annotated[str, AfterValidator(_store)] | None = None
     controller_listen: Address | None = None
@@ -208,6 +219,16 @@ class Settings(BaseSettings):
     @property
     def preview_address(self) -> str:
         return self.preview_listen or _above(self.api_listen, 5)
+
+    @property
+    def e2b_address(self) -> str:
+        return self.e2b_listen or _above(self.api_listen, 6)
+
+    @property
+    def e2b_ports_domain(self) -> str:
+        """Every name under `localhost` is this machine, with no record in any DNS."""
+        _, port = split_address(self.e2b_tls_listen or self.e2b_address)
+        return self.e2b_domain or f"localhost:{port}"
 
     @classmethod
     def settings_customise_sources(

@@ -15,6 +15,8 @@ API = "api.skerry.internal"
 CONTROLLER = "controller.skerry.internal"
 CREDENTIAL = "credential.skerry.internal"
 IDENTITY_FILE = "identity.json"
+# The e2b service's copy of the operator's certificate, with its key.
+E2B_CHAIN_FILE = "chain.pem"
 # The node that shares a machine with the control side. It needs no certificate.
 LOCAL_NODE = "local"
 

@@ -17,7 +17,17 @@ from skerry_common import settings as settings_file
 from skerry_common.calling import call, dial
 from skerry_common.layout import Layout
 from skerry_common.settings import PROXY_RESOLVES, Settings, split_address
-from skerry_stack import access, authority, daemon, leaving, postgres, prerequisites, roots, status
+from skerry_stack import (
+    access,
+    authority,
+    certificate,
+    daemon,
+    leaving,
+    postgres,
+    prerequisites,
+    roots,
+    status,
+)
 from skerry_stack.install import install, prepare_home
 from skerry_stack.lock import exclusively
 from skerry_stack.progress import showing_steps
@@ -218,6 +228,9 @@ def _check_before_building(
     prerequisites.check_port(settings.api_listen, "api_listen")
     prerequisites.check_port(settings.http_address, "http_listen")
     prerequisites.check_port(settings.preview_address, "preview_listen")
+    prerequisites.check_port(settings.e2b_address, "e2b_listen")
+    if certificate.read(settings) and settings.e2b_tls_listen:
+        prerequisites.check_port(settings.e2b_tls_listen, "e2b_tls_listen")
     if settings.controller_listen:
         prerequisites.check_port(settings.controller_listen, "controller_listen")
     if settings.credential_address:

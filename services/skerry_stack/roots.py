@@ -24,17 +24,25 @@ def gather(settings: Settings) -> dict[str, bytes]:
         "SSL_CERT_FILE": ("SSL_CERT_FILE", system and Path(system)),
         "SKERRY_EGRESS_CA_FILE": ("egress_ca_file", settings.egress_ca_file),
     }
-    return {variable: _read(name, path) for variable, (name, path) in sources.items() if path}
+    return {
+        variable: read_certificates(name, path)
+        for variable, (name, path) in sources.items()
+        if path
+    }
 
 
-def _read(setting: str, path: Path) -> bytes:
-    """Takes PEM however it was saved, or the DER that Windows exports."""
+def read_file(setting: str, path: Path) -> bytes:
     try:
-        data = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise InvalidArgumentError(
             f"{setting} names {path}, which cannot be read: {error.strerror}"
         ) from None
+
+
+def read_certificates(setting: str, path: Path) -> bytes:
+    """Takes PEM however it was saved, or the DER that Windows exports."""
+    data = read_file(setting, path)
     text = config.decode(data, "replace")
     with suppress(ValueError, ssl.SSLError):
         found = [base64.b64decode(body) for body in _CERTIFICATE.findall(text)] or [data]

@@ -24,6 +24,8 @@ class Status:
     vmm: str
     services: list[ServiceStatus]
     http_url: str = ""
+    e2b_url: str = ""
+    e2b_domain: str = ""
     state: str = "starting"
     pid: int = field(default_factory=os.getpid)
     # With it, a pid that has been given to another process is not mistaken for the supervisor.

@@ -24,6 +24,7 @@ from skerry_common.tasks import all_settled, in_background
 from skerry_stack import (
     access,
     authority,
+    certificate,
     identities,
     leaving,
     postgres,
@@ -72,10 +73,13 @@ class Supervisor:
             *(topology.NODE if plan.installation else ()),
         ]
         self._roots = roots.gather(settings) if plan.installation else {}
+        self._e2b_chain = certificate.read(settings) if has_control else None
         self._children = {role.name: self._child(role) for role in self._roles}
         self._status = Status(
             url=access.client_url(settings.api_listen) if has_control else "",
             http_url=access.client_url(settings.http_address) if has_control else "",
+            e2b_url=access.client_url(settings.e2b_address) if has_control else "",
+            e2b_domain=settings.e2b_ports_domain if has_control else "",
             vmm=plan.installation.vmm if plan.installation else "",
             services=[child.status for child in self._children.values()],
         )
@@ -132,7 +136,7 @@ class Supervisor:
         self._status.state = "stopping"
         self._publish()
         # Those who give orders go first, so that nothing new begins while the rest stop.
-        for names in (("api", "vm", "template"), ("controller",), tuple(self._children)):
+        for names in (("e2b", "api", "vm", "template"), ("controller",), tuple(self._children)):
             await all_settled(*(self._children[n].stop() for n in names if n in self._children))
 
     def _prepare_folders(self) -> None:
@@ -163,6 +167,11 @@ class Supervisor:
                 identity = node and node.for_gateway()
                 for variable, content in self._roots.items():
                     files.write_atomically(self._roots_copy(variable), content, owner=uid)
+            if role.name == "e2b":
+                chain = self._layout.state(role.name) / tls.E2B_CHAIN_FILE
+                chain.unlink(missing_ok=True)
+                if self._e2b_chain:
+                    files.write_atomically(chain, self._e2b_chain, owner=uid)
             if role.name in names and self._settings.controller_listen:
                 identity = authority.issue(self._layout, names[role.name])
             path = self._layout.state(role.name) / tls.IDENTITY_FILE

@@ -32,6 +32,7 @@ CONTROL = (
     Role("controller", 2, ("controller", "nodes"), calls=("postgres",)),
     Role("credential", 6, ("credential", "leases"), calls=("postgres",)),
     Role("api", 3, ("api",), calls=("postgres", "controller", "credential", "guests")),
+    Role("e2b", 8, ("e2b",)),
 )
 NODE = (
     Role("volume", None, ("volume",)),

@@ -151,7 +151,7 @@ def test_a_checkpoint_in_the_middle_of_a_write_a_read_and_a_watch_loses_nothing(
 
     with files.watch("/tmp/cut") as watch:
         files.write("/tmp/cut/file", interrupted())
-        assert [next(watch).kind, next(watch).kind] == ["created", "written"]
+        assert [next(watch).kind for _ in range(3)] == ["created", "attributes", "written"]
 
     # Larger than every buffer on the way, so that the guest is still reading at the cut.
     sandbox.run("cd /tmp/cut; truncate -s 40M long; cat file >>long")

@@ -152,7 +152,8 @@ def test_every_method_needs_a_valid_key(stack, method, key):
     assert error.value.code() == grpc.StatusCode.UNAUTHENTICATED
     trailers, info = dict(error.value.trailing_metadata()), error_details_pb2.ErrorInfo()
     status_pb2.Status.FromString(trailers.pop("grpc-status-details-bin")).details[0].Unpack(info)
-    assert (info.domain, info.reason) == ("skerry", "API_KEY_INVALID" if key else "API_KEY_MISSING")
+    missing = "SIGNATURE_INVALID" if method.name == "RedeemSignature" else "API_KEY_MISSING"
+    assert (info.domain, info.reason) == ("skerry", "API_KEY_INVALID" if key else missing)
     assert trailers == {}
 
 

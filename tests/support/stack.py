@@ -33,6 +33,7 @@ class Stack:
         defaults = {"vmm": "qemu", "cache_dir": assets.CACHE, "api_listen": self.address}
         self.http_address, self.preview_address = world.free_address(), world.free_address()
         defaults |= {"http_listen": self.http_address, "preview_listen": self.preview_address}
+        self.e2b_address = defaults["e2b_listen"] = world.free_address()
         # Most tests count what is on the node, so those about warm pools have a stack of their own.
         defaults |= {"warm_slots": 0, "spare_vmms": 0}
         # Without one, the gateway would ask the resolver of the machine outside the sealed world.

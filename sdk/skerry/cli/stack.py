@@ -15,6 +15,8 @@ from skerry.cli import options, secrets
 from skerry.cli.output import complain, describe_size, describe_vmm, print_json, print_table
 from skerry.v1.node_pb2 import Node
 
+_E2B_URLS = ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL")
+
 app = typer.Typer()
 node_app = typer.Typer(no_args_is_help=True, help="The machines that run sandboxes.")
 app.add_typer(node_app, name="node")
@@ -151,6 +153,10 @@ def env(as_json: options.Json = False) -> None:
     variables = {"SKERRY_URL": connection.url, "SKERRY_API_KEY": connection.api_key}
     if local and local.url == connection.url:
         variables["SKERRY_HTTP_URL"] = local.http_url
+        variables |= dict.fromkeys(_E2B_URLS, local.e2b_url)
+        variables["E2B_DOMAIN"] = local.e2b_domain
+        # Some of E2B's SDKs refuse a key that does not begin as theirs do.
+        variables["E2B_API_KEY"] = connection.api_key.replace("skr_", "e2b_", 1)
     if as_json:
         print_json(variables)
     else:

@@ -75,7 +75,7 @@ def own_stack(**settings: object) -> Iterator[OwnStack]:
     users = settings_file.load()
     with ExitStack() as held:
         layout = held.enter_context(temporary_home(users))
-        for name in ("api_listen", "http_listen", "preview_listen"):
+        for name in ("api_listen", "http_listen", "preview_listen", "e2b_listen"):
             settings[name] = held.enter_context(reserved_address())
         stack = OwnStack(layout, environment(users, os.environ, home=layout.home, **settings))
         stack.skerry("up", "--detach")

@@ -9,10 +9,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from skerry.errors import InvalidArgumentError, quoted
+from skerry_common.web import PIECE_BYTES
 from skerry_services.api.http import decoding, limits
 from skerry_services.api.http.routes import FINISH, Route
-
-PIECE_BYTES = 256 << 10
 
 
 def check_plain(request: web.Request) -> None:

@@ -5,6 +5,7 @@ from aiohttp import web
 
 from skerry.errors import InvalidArgumentError, NotFoundError, SkerryError, quoted
 from skerry_common.interceptor import explaining_failures
+from skerry_common.web import reset
 from skerry_services.api.http import bodies, decoding, encoding, openapi, replies, routes, sockets
 from skerry_services.api.http.resuming import END, Position
 from skerry_services.api.http.routes import Route
@@ -28,7 +29,7 @@ def application(channel: grpc.aio.Channel) -> web.Application:
                     return web.Response()  # The caller has gone.
         except SkerryError as error:
             if request.writer.output_size:
-                replies.reset(request)
+                reset(request)
             return _refusal(request, error)
 
     app = web.Application()

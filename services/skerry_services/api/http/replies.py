@@ -8,7 +8,6 @@ from typing import Any
 
 from aiohttp import web
 
-from skerry._sockets import reset_on_close
 from skerry.errors import SkerryError
 from skerry_common.tasks import in_background
 from skerry_services.api.http import encoding, limits
@@ -94,10 +93,3 @@ async def _keep_alive(reply: web.StreamResponse) -> None:
         while True:
             await asyncio.sleep(limits.KEEP_ALIVE_SECONDS)
             await reply.write(b": keep-alive\n\n")
-
-
-def reset(request: web.Request) -> None:
-    """With a plain close, an HTTP/1.0 client would take what it has for the whole."""
-    if transport := request.transport:
-        reset_on_close(transport.get_extra_info("socket"))
-        transport.abort()

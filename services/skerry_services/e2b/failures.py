@@ -1,0 +1,71 @@
+"""Skerry's errors in E2B's shapes. The SDKs choose an exception by the status, or by the code."""
+
+from typing import Any, NamedTuple
+
+from aiohttp import web
+
+from skerry import errors
+
+
+class Failure(NamedTuple):
+    status: int
+    # As the Connect protocol names it.
+    code: str
+    message: str
+
+    def as_response(self) -> web.Response:
+        return web.json_response({"code": self.status, "message": self.message}, status=self.status)
+
+    def as_connect_error(self) -> dict[str, Any]:
+        return {"code": self.code, "message": self.message}
+
+
+_STATUSES = {
+    errors.InvalidArgumentError: 400,
+    errors.OutOfRangeError: 400,
+    errors.UnauthenticatedError: 401,
+    errors.PermissionDeniedError: 403,
+    errors.NotFoundError: 404,
+    errors.AlreadyExistsError: 409,
+    errors.FailedPreconditionError: 409,
+    errors.AbortedError: 409,
+    errors.ResourceExhaustedError: 429,
+    errors.UnavailableError: 503,
+    errors.DeadlineExceededError: 504,
+}
+_INVALID = (400, "invalid_argument")
+_BY_REASON = {
+    errors.NO_CAPACITY: (503, "unavailable"),
+    "SANDBOX_DISK_FULL": (507, "resource_exhausted"),
+    "NOT_A_FILE": _INVALID,
+    "NOT_A_FOLDER": _INVALID,
+    "WORKING_FOLDER_NOT_FOUND": _INVALID,
+    "TOKEN_TOO_NARROW": (401, "unauthenticated"),
+    "BAD_GATEWAY": (502, "unavailable"),
+}
+_REWORDED = {
+    "API_KEY_INVALID": 'the API key is not valid here; set E2B_API_KEY with eval "$(skerry env)"',
+    "SIGNATURE_EXPIRED": "signature is already expired",
+}
+
+
+def of(error: errors.SkerryError) -> Failure:
+    usual = (_STATUSES.get(type(error), 500), error.code.name.lower())
+    return Failure(*_BY_REASON.get(error.reason, usual), _REWORDED.get(error.reason, str(error)))
+
+
+def of_guest(error: errors.SkerryError) -> Failure:
+    """For a call about the inside of a sandbox. The SDKs look for these opening words."""
+    if error.reason in ("SANDBOX_NOT_FOUND", "SANDBOX_NOT_RUNNING"):
+        return Failure(502, "unavailable", f"The sandbox was not found: {error}")
+    if error.reason == "PORT_CLOSED":
+        return Failure(502, "unavailable", f"The sandbox is running but port is not open: {error}")
+    if error.reason == "USER_NOT_FOUND":
+        return Failure(401, "unauthenticated", f"invalid username: {error}")
+    return of(error)
+
+
+def unsupported(feature: str, advice: str = "") -> errors.InvalidArgumentError:
+    return errors.InvalidArgumentError(
+        f"Skerry does not support {feature}; {advice or 'leave it out'}", "UNSUPPORTED"
+    )

@@ -1,0 +1,10 @@
+"""`docs/e2b.md` lists these, and a test keeps it true."""
+
+DEFAULT_TIMEOUT_SECONDS = 300
+MAX_JSON_BYTES = 16_777_216
+JSON_SECONDS = 60
+MAX_LISTED_FILES = 100_000
+MAX_WEBSOCKET_MESSAGE_BYTES = 16_777_216
+PORT_PATIENCE_SECONDS = 3
+# The SDKs give up on a request after a minute.
+FIRST_USE_SECONDS = 50
