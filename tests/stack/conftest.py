@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import assets, mirror, world
+from tests.support import assets, e2b_hosts, mirror, wheels, world
 from tests.support.internet import SHARED
 from tests.support.search import holds
 from tests.support.stack import Stack
@@ -13,6 +13,7 @@ def stack(tmp_path_factory, internet):
         tmp_path_factory.mktemp("home"),
         internet=internet,
         controller_listen=world.free_address(),
+        **e2b_hosts.settings(internet, tmp_path_factory.mktemp("tls")),
     )
     with stack.running():
         yield stack
@@ -32,6 +33,12 @@ def debian(internet):
     internet.site.folders.update(folders)
     internet.names.update(dict.fromkeys(folders, SHARED))
     return copy
+
+
+@pytest.fixture(scope="session")
+def python_index(internet):
+    internet.site.folders[wheels.host()] = wheels.build(assets.builder)
+    internet.names[wheels.host()] = SHARED
 
 
 @pytest.fixture

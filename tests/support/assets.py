@@ -15,7 +15,7 @@ from skerry_guest.recipe.builder import Builder
 from skerry_guest.recipe.guest import build_guest
 from skerry_stack import prerequisites
 from skerry_stack.progress import Steps
-from tests.support import mirror
+from tests.support import mirror, wheels
 
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("TESTS_CACHE") or ROOT / ".cache/images")
@@ -52,6 +52,8 @@ def prepare(fixtures):
             emulated_host_image()
     if "debian" in fixtures:
         mirror.build(builder)
+    if "python_index" in fixtures:
+        wheels.build(builder)
     if "registry" in fixtures:
         registry_root()
     if "installed" in fixtures:

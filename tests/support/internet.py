@@ -174,7 +174,9 @@ class Internet:
         question, response = query.question[0], dns.message.make_response(query)
         name, kind = question.name.to_text(True), dns.rdatatype.to_text(question.rdtype)
         self.lookups.append((name, kind))
-        address = self.names.get(name, SHARED if name.endswith(".test") else None)
+        wildcard = f"*.{name.partition('.')[2]}"
+        usual = self.names.get(wildcard, SHARED if name.endswith(".test") else None)
+        address = self.names.get(name, usual)
         if address is None:
             response.set_rcode(dns.rcode.NXDOMAIN)
         elif data := {"A": address, "TXT": "sealed"}.get(kind):

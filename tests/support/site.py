@@ -58,6 +58,8 @@ class Site:
         call = _Call(scope, headers, dict(parse_qsl(query)), receive, send)
         if folder := self.folders.get(headers.get("host")):
             path = folder / scope["path"].lstrip("/")
+            if (index := path / "index.html").is_file():
+                return await call.reply(index.read_bytes(), headers={"content-type": "text/html"})
             return await (call.reply(path.read_bytes()) if path.is_file() else call.reply(b"", 404))
         page = getattr(self, f"_{scope['path'].split('/')[1]}_page", self._any_page)
         return await page(call)
