@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import assets, e2b_hosts, mirror, wheels, world
+from tests.support import assets, e2b_hosts, languages, mirror, wheels, world
 from tests.support.internet import SHARED
 from tests.support.search import holds
 from tests.support.stack import Stack
@@ -39,6 +39,23 @@ def debian(internet):
 def python_index(internet):
     internet.site.folders[wheels.host()] = wheels.build(assets.builder)
     internet.names[wheels.host()] = SHARED
+
+
+@pytest.fixture(scope="module")
+def e2b_env(stack):
+    """As after `eval "$(skerry env)"`. What E2B's SDKs leave behind is cleared away."""
+    variables = {name: value for name, value in stack.json("env").items() if "E2B" in name}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield variables
+    for left in stack.client.list(labels={"skerry.e2b": "true"}):
+        left.delete()
+
+
+@pytest.fixture(scope="session")
+def e2b_baseline():
+    return languages.e2b_baseline()
 
 
 @pytest.fixture

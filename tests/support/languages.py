@@ -1,13 +1,20 @@
-"""The examples in other languages, built before the world is sealed, and cached."""
+"""Clients that run as programs of their own, built before the world is sealed, and cached."""
 
+import os
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
-from tests.support.assets import ROOT, builder
+from tests.support.assets import ROOT, UV, builder
 
 EXAMPLES = ROOT / "examples"
 _GRPCURL = "grpcurl=1.9.3"
+# The newest of E2B's SDKs for Python is in the tests' own environment.
+_E2B_BASELINE = ("e2b==2.21.1", "e2b-code-interpreter==2.6.2")
+_E2B_NPM = ("e2b@2.62.1",)
+# With an older Node, npm would choose an older SDK.
+_NODE = "nodejs=22"
 
 
 class MissingProgram(Exception):
@@ -15,7 +22,7 @@ class MissingProgram(Exception):
 
 
 def prepare(fixtures):
-    for build in (go_example, node_modules, grpcurl):
+    for build in (go_example, node_modules, grpcurl, e2b_baseline, e2b_npm):
         if build.__name__ in fixtures:
             # It is raised again in the test that needs it, and the others can run.
             with suppress(MissingProgram):
@@ -50,15 +57,48 @@ def grpcurl():
     def build(folder):
         _need("micromamba", "Debian has no grpcurl, so put either grpcurl or micromamba on PATH")
         builder.progress.step("Installing grpcurl")
-        root = folder / "mamba"
-        builder.run(
-            *("micromamba", "create", "--yes", "--root-prefix", root, "--name", "tools"),
-            *("--channel", "conda-forge", "--no-deps", _GRPCURL),
-        )
-        shutil.copy(root / "envs/tools/bin/grpcurl", folder)
-        shutil.rmtree(root)
+        shutil.copy(_conda(folder / "mamba", "--no-deps", _GRPCURL) / "grpcurl", folder)
+        shutil.rmtree(folder / "mamba")
 
     return Path(shutil.which("grpcurl") or builder.cached("grpcurl", [_GRPCURL], build) / "grpcurl")
+
+
+def e2b_baseline():
+    """Returns a folder for PYTHONPATH."""
+
+    def build(folder):
+        builder.progress.step("Installing E2B's baseline SDK")
+        options = ("--python", sys.executable, "--target", folder, "--compile-bytecode")
+        builder.run(*UV, "pip", "install", *options, *_E2B_BASELINE)
+
+    return builder.cached("e2b-baseline", [sys.version, *_E2B_BASELINE], build)
+
+
+def e2b_npm():
+    """Returns Node, and a folder that has the SDK in its `node_modules`."""
+
+    def build(folder):
+        _need("micromamba", "Debian's Node is too old for E2B's SDK, so put micromamba on PATH")
+        builder.progress.step("Installing E2B's SDK for Node")
+        programs = _conda(folder / "mamba", _NODE)
+        builder.run(
+            *(programs / "npm", "install", "--prefix", folder, "--ignore-scripts", "--no-audit"),
+            *("--no-fund", *_E2B_NPM),
+            env={"PATH": f"{programs}:{os.environ['PATH']}"},
+        )
+        shutil.rmtree(folder / "mamba/pkgs", ignore_errors=True)
+
+    folder = builder.cached("e2b-npm", [_NODE, *_E2B_NPM], build)
+    return folder / "mamba/envs/tools/bin/node", folder
+
+
+def _conda(root, *arguments):
+    """Returns the folder of its programs."""
+    builder.run(
+        *("micromamba", "create", "--yes", "--root-prefix", root, "--name", "tools"),
+        *("--channel", "conda-forge", *arguments),
+    )
+    return root / "envs/tools/bin"
 
 
 def _need(program, advice):
