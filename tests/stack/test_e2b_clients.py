@@ -1,4 +1,4 @@
-"""E2B's baseline SDK and its SDK for Node. The other `test_e2b` modules use the newest for Python."""
+"""E2B's baseline SDK, and its SDK for Node. The other `test_e2b` modules use its newest."""
 
 import os
 import subprocess

@@ -35,7 +35,7 @@ pytestmark = pytest.mark.usefixtures("e2b_env")
 def reached(box, *hosts):
     """Those of them that answer. Their certificates are the sealed world's own."""
     urls = " ".join(host if "/" in host else f"https://{host}" for host in hosts)
-    line = f"for url in {urls}; do curl -skf -m 60 -o /dev/null $url && echo ${{url#https://}}; done; :"
+    line = f"for u in {urls}; do curl -skf -m 60 -o /dev/null $u && echo ${{u#https://}}; done; :"
     return box.commands.run(line, timeout=300).stdout.split()
 
 

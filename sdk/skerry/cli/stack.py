@@ -132,7 +132,8 @@ def status(as_json: options.Json = False) -> None:
         print_json({**summary, "services": services, "nodes": _as_dicts(nodes)})
     else:
         if local:
-            where = f" at {local.url} (gRPC) and {local.http_url} (HTTP)" if local.url else ""
+            urls = f"{local.url} (gRPC), {local.http_url} (HTTP) and {local.e2b_url} (E2B)"
+            where = f" at {urls}" if local.url else ""
             print(f"Skerry runs from {config.home()}{where}\n")
             rows = ((s.name, s.state, s.pid or "", s.restarts) for s in local.services)
             print_table([("SERVICE", "STATE", "PID", "RESTARTS"), *rows])
