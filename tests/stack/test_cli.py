@@ -98,9 +98,9 @@ def test_env_is_all_that_a_client_needs(stack, sandbox):
 def test_status_names_every_service_and_the_vmm(stack):
     status = stack.json("status")
     pids = {service["name"]: service["pid"] for service in status["services"]}
-    control = {"postgres", "api", "controller", "credential"}
+    control = {"postgres", "api", "e2b", "controller", "credential"}
     node = {"vm", "network", "volume", "template", "dataplane", "gateway"}
-    assert (status["ok"], set(pids), len(set(pids.values()))) == (True, control | node, 10)
+    assert (status["ok"], set(pids), len(set(pids.values()))) == (True, control | node, 11)
     assert "qemu (emulated" in stack.ok("status")
 
 
@@ -132,7 +132,8 @@ def test_the_examples_run(stack, example):
     assert b"42" in run.stdout
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/e2b.md"])
+@pytest.mark.usefixtures("e2b_env")
 def test_the_python_in_the_docs_runs(stack, page):
     (code,) = re.findall(r"```python\n(.*?)```", (assets.ROOT / page).read_text(), re.DOTALL)
     run = subprocess.run(

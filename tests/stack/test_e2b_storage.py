@@ -24,7 +24,7 @@ def test_a_template_is_built_with_logs_tagged_built_upon_and_deleted(tmp_path):
         .from_base_image()
         .set_envs({"ODD": ODD, "PATH": "$HOME/tools:$PATH"})
         .copy("site/*.html", "www", mode=0o640)
-        .run_cmd('curl -fsS https://api.test/ &&\necho "$(whoami) in $PWD" >/built', user="root")
+        .run_cmd('curl -fsS http://api.test/ &&\necho "$(whoami) in $PWD" >/built', user="root")
         .set_workdir("www")
         .set_start_cmd("python -m http.server 8000", wait_for_port(8000))
     )
@@ -77,7 +77,7 @@ def serving_registry(internet, tmp_path):
 
 @pytest.mark.usefixtures("registry")
 def test_an_image_gets_the_account_user_and_keeps_its_path(tmp_path):
-    tools = {f"bin/{name}": "busybox" for name in ("adduser", "mkdir", "chmod", "grep")}
+    tools = {f"bin/{name}": "busybox" for name in ("chown", "mkdir", "chmod", "grep")}
     # Busybox stands in for bash, which is all that the SDK asks of it here.
     bash = {"bin/bash": b'#!/bin/sh\nexec /bin/sh "$@"\n', "home/.keep": b""}
     accounts = {"etc/passwd": b"root:x:0:0::/root:/bin/sh\n", "etc/group": b"root:x:0:\n"}

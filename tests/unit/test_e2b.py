@@ -38,7 +38,7 @@ def instructions_of(*listed, parent=None, **recipe):
     fields = {"fromImage": "e2bdev/base", "steps": list(listed)} | recipe
     request = steps.to_request(wire.parse(steps.Recipe, fields), parent)
     parsed = dockerfile.parse(request.dockerfile, needs_source=False, contexts=["hash"])
-    return request, [each for each in parsed.steps if each.line > steps.LINES_PER_STEP]
+    return request, [each for each in parsed.steps if each.line > steps.HEAD_LINES]
 
 
 @given(RANGES, RANGES, st.integers(0, 255))

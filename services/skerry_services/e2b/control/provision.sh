@@ -15,6 +15,15 @@ add() {
 # shellcheck disable=SC2086
 [ -z "$missing" ] || add $missing || echo "could not install:$missing"
 [ -x /bin/bash ] || { echo "the image has no /bin/bash, which runs every command"; exit 1; }
-id user >/dev/null 2>&1 || useradd -m -s /bin/bash user || adduser -D -s /bin/bash user || exit
+if id user >/dev/null 2>&1; then
+    :
+elif command -v useradd >/dev/null; then
+    useradd -m -s /bin/bash user || exit
+else
+    uid=1000
+    while grep -qs ":$uid:" /etc/passwd /etc/group; do uid=$((uid + 1)); done
+    echo "user:x:$uid:$uid::/home/user:/bin/bash" >>/etc/passwd && echo "user:x:$uid:" >>/etc/group &&
+        mkdir -p /home/user && chown "$uid:$uid" /home/user || exit
+fi
 mkdir -p /etc/sudoers.d /code && chmod 1777 /code || exit
 echo 'user ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/user || exit

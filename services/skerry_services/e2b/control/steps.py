@@ -21,7 +21,8 @@ from skerry_services.e2b.control.creating import USER
 from skerry_services.e2b.failures import unsupported
 from skerry_services.e2b.wire import Json, Model
 
-LINES_PER_STEP = 10
+HEAD_LINES = 100
+_LINES_PER_STEP = 10
 _READY_SECONDS = 600
 _BASE_IMAGE = re.compile(r"(docker\.io/)?e2bdev/base(:latest)?")
 _SHELL = ["/bin/bash", "-l", "-c"]
@@ -68,19 +69,18 @@ def to_request(recipe: Recipe, parent: pb.Template | None) -> pb.CreateBuildRequ
         # An image's own command is not run, as it is not in E2B.
         request.image, request.start = recipe.from_image, ""
         request.registry_login.CopyFrom(_login(recipe.from_image_registry))
-        first = ["WORKDIR /", *writer.as_user("root", _script(f"{_PROVISION}{_KEEP_PATH}"))]
+        script = f"RUN <<PREPARE_THE_IMAGE\n{_PROVISION}{_KEEP_PATH}\nPREPARE_THE_IMAGE"
+        first = ["WORKDIR /", "USER root", *script.splitlines()]
     first += [f"SHELL {json.dumps(_SHELL)}", f"USER {_literal(writer.user)}"]
-    blocks = [first + ([] if writer.cwd else ["WORKDIR ~"])]
+    lines = _padded(first + ([] if writer.cwd else ["WORKDIR ~"]), HEAD_LINES)
     for number, step in enumerate(recipe.steps, start=1):
         fewest, most = _ARGUMENTS[step.type]
         if not fewest <= len(step.args) <= most:
             raise InvalidArgumentError(f"step {number}, {step.type}, has the wrong arguments")
-        blocks.append(getattr(writer, f"on_{step.type.lower()}")(step))
         if step.force and not request.no_cache_from_line:
-            request.no_cache_from_line = number * LINES_PER_STEP + 1
-    request.dockerfile = "".join(
-        "\n".join(block) + "\n" * (LINES_PER_STEP - len(block) + 1) for block in blocks
-    )
+            request.no_cache_from_line = len(lines) + 1
+        lines += _padded(getattr(writer, f"on_{step.type.lower()}")(step), _LINES_PER_STEP)
+    request.dockerfile = "\n".join(lines)
     if recipe.start_cmd:
         request.start = f"exec {shlex.join([*_SHELL, recipe.start_cmd])}"
     if recipe.ready_cmd:
@@ -91,14 +91,15 @@ def to_request(recipe: Recipe, parent: pb.Template | None) -> pb.CreateBuildRequ
 
 def to_reason(build: pb.Build) -> Json:
     """The SDKs raise at the line of the user's program that added the step."""
-    number, failure = (build.failure_line - 1) // LINES_PER_STEP, build.failure
+    number, failure = (build.failure_line - HEAD_LINES - 1) // _LINES_PER_STEP + 1, build.failure
     is_last = not build.failure_line and not failure.startswith("FROM ")
     message = re.sub(r"^line \d+, ", "", failure) or "the build was cancelled"
     if run := re.fullmatch(r"""(['"])RUN (.*?)\1: (.*)""", message):
         cause = run[3]
         if build.failure_reason == "USER_NOT_FOUND" and (user := re.search("'.*?'", cause)):
             cause = f"command failed: unauthenticated: invalid username: {user[0]}"
-        message = f"failed to run command '{run[2]}': {cause}"
+        command = run[2].removeprefix(json.dumps([*_SHELL, ""])[:-2]).removesuffix('"]')
+        message = f"failed to run command '{command}': {cause}"
     return {
         "step": "finalize" if is_last else str(number) if number > 0 else "base",
         "message": f"{message}\n{build.failure_output}".strip(),
@@ -182,6 +183,10 @@ class _Writer:
             (name, re.sub(r"\$HOME\b|\$\{HOME\}", lambda _: home, value))
             for name, value in zip(names, escaped, strict=True)
         ]
+
+
+def _padded(lines: list[str], count: int) -> list[str]:
+    return lines + [""] * (count - len(lines))
 
 
 def _script(text: str, *arguments: str) -> str:

@@ -104,7 +104,7 @@ async def remove(request: web.Request) -> web.Response:
     return wire.done()
 
 
-def _files(request: web.Request, user: str = "0") -> Files:
+def _files(request: web.Request, user: str = str(_DEFAULT_ID)) -> Files:
     if not ids.has_form("vol", id := request.match_info["id"]):
         raise NotFoundError(f"volume {quoted(id)} does not exist", "VOLUME_NOT_FOUND")
     return Files(request.app[API].acting_as(bearer(request)), id, user, cwd="/")

@@ -3,7 +3,7 @@ COPY requirements.txt /opt/interpreter/
 # As in E2B, `user` can install packages where the kernels, which are root's, will find them.
 RUN pip install --quiet --no-cache-dir --target /tmp/tools uv \
     && /tmp/tools/bin/uv pip install --system --break-system-packages --no-cache --no-progress \
-        --requirement /opt/interpreter/requirements.txt \
+        --no-deps --requirement /opt/interpreter/requirements.txt \
     && rm -r /tmp/tools && find /usr/local/bin /usr/local/lib -type d -exec chmod a+w {} +
 COPY kernels /usr/local/share/jupyter/kernels
 COPY *.py /opt/interpreter/

@@ -1,6 +1,7 @@
 """Run in each Python kernel. It adds E2B's forms of a result: a table's data, a chart's, JSON."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -19,7 +20,8 @@ def as_chart(figure: Any) -> Any:
 
     # It reads the common kinds of chart. Any other is still shown as an image.
     with suppress(Exception):
-        return json.loads(json.dumps(chart_figure_to_dict(figure), default=str, allow_nan=False))
+        chart = json.dumps(chart_figure_to_dict(figure), default=str, allow_nan=False)
+        return json.loads(chart) or None
     return None
 
 
@@ -29,19 +31,21 @@ def as_json(value: Any) -> Any:
     return None
 
 
-def add_format(display: Any, kind: str) -> Any:
+def add_format(kind: str, package: str, name: str, convert: Callable[[Any], Any]) -> None:
+    """The class is known by its name, as matplotlib drops what is registered for its own."""
+
+    def show(value: Any) -> Any:
+        bases = ((each.__module__.partition(".")[0], each.__name__) for each in type(value).__mro__)
+        return convert(value) if (package, name) in bases else None
+
     formatter = display.formatters[kind] = formatters.BaseFormatter(parent=display)
-    formatter.format_type, formatter.print_method = kind, f"_repr_{kind.replace('/', '_')}_"
-    formatter._return_type = dict
+    formatter.format_type, formatter._return_type = kind, dict
+    formatter.for_type(object, show)
     display.active_types = [*display.active_types, kind]
-    return formatter
 
 
 display = get_ipython().display_formatter
-tables = add_format(display, "e2b/data")
-# Its module is either, by the release of pandas.
-for module in ("pandas", "pandas.core.frame"):
-    tables.for_type_by_name(module, "DataFrame", as_data)
-add_format(display, "e2b/chart").for_type_by_name("matplotlib.figure", "Figure", as_chart)
-for kind in (dict, list):
-    display.formatters["application/json"].for_type(kind, as_json)
+add_format("e2b/data", "pandas", "DataFrame", as_data)
+add_format("e2b/chart", "matplotlib", "Figure", as_chart)
+for container in (dict, list):
+    display.formatters["application/json"].for_type(container, as_json)
