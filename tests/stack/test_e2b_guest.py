@@ -72,7 +72,7 @@ def test_files_are_written_in_every_form_and_described(box):
     files.write("tree/a/packed", io.BytesIO(NOISE), gzip=True, metadata={"Kind": "noise"})
     files.write_files([{"path": 'tree/b "c"', "data": NOISE}, {"path": "tree/empty", "data": ""}])
     files.write("/etc/not-the-users", "is written all the same")
-    box.commands.run("ln -s a tree/link; touch $'tree/\\xff'")
+    box.commands.run("ln -s a tree/link; ln -s loop tree/loop; touch $'tree/\\xff'")
     assert files.read("tree/a/packed", "bytes") == files.read('tree/b "c"', "bytes") == NOISE
     assert [(each.path[16:], each.type) for each in files.list("tree", depth=2)] == [
         ("a", FileType.DIR),
@@ -80,6 +80,7 @@ def test_files_are_written_in_every_form_and_described(box):
         ('b "c"', FileType.FILE),
         ("empty", FileType.FILE),
         ("link", FileType.SYMLINK),
+        ("loop", FileType.SYMLINK),
         ("\ufffd", FileType.FILE),
     ]
     info = files.rename("tree/a/packed", "tree/moved")
@@ -128,8 +129,15 @@ async def test_a_folder_is_watched_by_polling_and_as_a_stream(box):
     assert events[1].entry.path == "/home/user/watched/new"
     events = [await streamed.get() for _ in expected]
     assert [(each.type.value, each.name) for each in events] == expected
-    polled.stop()
     await stream.stop()
+
+    box.commands.run("cd watched; mkdir d; sleep 1; mkdir d/gone; sleep 1; rm -r d; touch d")
+    assert "d/gone" in [each.name for each in polled.get_new_events()]
+    polled.stop()
+    polled = box.files.watch_dir("watched")
+    box.commands.run("cd watched; for n in $(seq 1500); do : >$n; done")
+    assert len({each.name for each in polled.get_new_events()}) == 1500
+    polled.stop()
 
 
 def test_git_commits_and_clones(box):

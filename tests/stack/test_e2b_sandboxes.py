@@ -30,7 +30,9 @@ def test_a_sandbox_has_e2bs_defaults_and_a_timeout_that_moves(stack):
     with Sandbox.create(envs={"A": "1"}, metadata={"team": "a"}, idempotency_key="once") as box:
         again = Sandbox.create(envs={"A": "1"}, metadata={"team": "a"}, idempotency_key="once")
         assert again.sandbox_id == box.sandbox_id
-        said = box.commands.run("whoami; pwd; echo $A $E2B_SANDBOX $E2B_SANDBOX_ID").stdout
+        said = box.commands.run(
+            "mkdir /code/a /usr/local/lib/a && whoami; pwd; echo $A $E2B_SANDBOX $E2B_SANDBOX_ID"
+        ).stdout
         assert said == f"user\n/home/user\n1 true {box.sandbox_id}\n"
         info = box.get_info()
         assert (info.template_id, info.metadata, info.state) == ("base", {"team": "a"}, "running")
@@ -156,6 +158,12 @@ def test_every_error_has_e2bs_shape(e2b_env):
             (http.get("/sandboxes/x/logs"), 501, "does not support 'GET /sandboxes/x/logs'"),
             (http.get("/v2/sandboxes?colour=red"), 400, "the option 'colour'"),
             (http.get("/v2/sandboxes?nextToken=%ff"), 400, "page_token"),
+            (
+                http.get("/v2/sandboxes?startedAfter=0001-01-01T00:00:00%2B10:00"),
+                400,
+                "'startedAfter'",
+            ),
+            (http.post("/volumes", content=b'{"name": "\xed\xa0\x80"}'), 400, "not JSON"),
             (http.get("/sandboxes/%00%ff"), 404, "does not exist"),
             (http.post("/sandboxes", content=b"{"), 400, "not JSON"),
             (http.post("/sandboxes", content=b'{"templateID": "\\ud800"}'), 400, "not JSON"),

@@ -52,6 +52,12 @@ def test_a_template_is_built_with_logs_tagged_built_upon_and_deleted(tmp_path):
         ]
         assert box.commands.run('curl -s localhost:8000 >/dev/null; printf %s "$ODD"').stdout == ODD
         assert box.commands.run("echo $PATH").stdout.startswith("/home/user/tools:/usr/local/sbin")
+        with pytest.raises(e2b.SandboxException, match="'web' names a template"):
+            box.create_snapshot(name="web:other")
+        box.create_snapshot(name="saved")
+        with pytest.raises(e2b.BuildException, match="'saved' names a snapshot"):
+            Template.build(child, "saved")
+        assert Sandbox.delete_snapshot("saved")
     assert [Template.delete("web"), Template.delete("web")] == [True, False]
 
 
@@ -66,6 +72,8 @@ def test_a_step_that_fails_is_named_in_the_program_that_added_it():
         Template.build(template, "broken")
     with pytest.raises(e2b.BuildException, match="does not support the option 'maxCpuCount'"):
         Template.build(template, "broken", max_cpu_count=8)
+    with pytest.raises(e2b.BuildException, match=r"step 1: .* is not a supported substitution"):
+        Template.build(Template().from_base_image().set_envs({"A": "${"}), "broken")
     assert not Template.exists("broken")
 
 
@@ -77,7 +85,7 @@ def serving_registry(internet, tmp_path):
 
 @pytest.mark.usefixtures("registry")
 def test_an_image_gets_the_account_user_and_keeps_its_path(tmp_path):
-    tools = {f"bin/{name}": "busybox" for name in ("chown", "mkdir", "chmod", "grep")}
+    tools = {f"bin/{name}": "busybox" for name in ("chown", "mkdir", "chmod", "grep", "find")}
     # Busybox stands in for bash, which is all that the SDK asks of it here.
     bash = {"bin/bash": b'#!/bin/sh\nexec /bin/sh "$@"\n', "home/.keep": b""}
     accounts = {"etc/passwd": b"root:x:0:0::/root:/bin/sh\n", "etc/group": b"root:x:0:\n"}
@@ -86,7 +94,7 @@ def test_an_image_gets_the_account_user_and_keeps_its_path(tmp_path):
     image = registry.push(registry.write_layout(tmp_path / "image", layers, **config), "for-e2b")
     Template.build(Template().from_image(image, *registry.LOGIN), "tiny")
     with Sandbox.create("tiny") as box:
-        said = box.commands.run("id -un; pwd; echo $PATH").stdout
+        said = box.commands.run("mkdir /code/a /usr/local/a && id -un; pwd; echo $PATH").stdout
     assert said == "user\n/home/user\n/opt/own:/bin\n"
 
 
@@ -111,6 +119,8 @@ def test_a_volume_is_read_and_written_with_and_without_a_sandbox():
                 volume.read_file(outside)
         with pytest.raises(e2b.SandboxException, match=f"409.*{box.sandbox_id}"):
             Sandbox.create(volume_mounts={"/data": "notes"})
+        with pytest.raises(e2b.SandboxException, match=f"second writer of.*{volume.volume_id}"):
+            box.fork()
         with pytest.raises(e2b.AuthenticationException):
             Volume(volume.volume_id, "notes", other.token).read_file("/a/b/note")
 

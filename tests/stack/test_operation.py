@@ -202,6 +202,7 @@ def test_each_service_can_call_only_those_that_it_needs(stack):
         "postgres": set(),
         "api": {"postgres", "controller", "credential", "guests"},
         "credential": {"postgres"},
+        "e2b": set(),
         "gateway": {"leases"},
         "controller": {"postgres"},
         "template": {"volume", "network", "dataplane", "gateway"},

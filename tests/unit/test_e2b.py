@@ -69,9 +69,9 @@ def test_an_allowed_name_cannot_spell_a_wider_rule(text):
 
 
 def test_an_option_is_refused_by_name_unless_it_asks_for_nothing():
-    assert policy_of(egressProxy=None, later=False).allow == ["*"]
+    assert policy_of(egressProxy=None, later={}).allow == ["*"]
     with pytest.raises(InvalidArgumentError, match="does not support the option 'later'"):
-        policy_of(later=True)
+        policy_of(later=False)
     with pytest.raises(InvalidArgumentError, match=r"does not support '\$\{e2b.identity"):
         policy_of(rules={"a.test": [{"transform": {"headers": {"A": "${e2b.identity.tokens.a}"}}}]})
 
@@ -179,3 +179,8 @@ def test_the_table_of_limits_is_true():
     table = (Path(__file__).parents[2] / "docs/e2b.md").read_text().partition("## Limits")[2]
     values = {value for name, value in vars(limits).items() if name.isupper()}
     assert set(map(int, re.findall(r"\b\d+\b", table))) == values
+
+
+def test_a_variable_is_expanded_unless_its_dollar_is_escaped():
+    _, (env,) = instructions_of({"type": "ENV", "args": ["A", r"$B \$B $HOME \$HOME"]})
+    assert words.expand(env.words[0], {"B": "b"}, "\\") == "A=b $B /home/user $HOME"

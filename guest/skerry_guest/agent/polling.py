@@ -14,7 +14,7 @@ from skerry_guest.stepping import Batch
 MAX_WATCHES = 64
 KEPT_SECONDS = 3600
 # Nothing can take memory back from process 1.
-_MAX_EVENTS = 4096
+_MAX_EVENTS = 16_384
 # A poll ends, however fast the changes come. The kernel queues less than this many reads hold.
 _MAX_READS = 256
 

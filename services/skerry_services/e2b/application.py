@@ -34,7 +34,8 @@ def build(api: Api, domain: str) -> web.Application:
 async def _answer(request: web.Request, handler: Handler) -> web.StreamResponse:
     resource = request.match_info.route.resource
     name = f"{request.method} {resource.canonical}" if resource else "request"
-    shape = failures.of_guest if request.match_info.handler in envd.HANDLERS else failures.of
+    shape = failures.of_volume if request.path.startswith("/volumecontent/") else failures.of
+    shape = failures.of_guest if request.match_info.handler in envd.HANDLERS else shape
     parent = {key: request.headers.get(key, "") for key in ("traceparent", "tracestate")}
     try:
         with telemetry.span(name, parent) as span, explaining_failures():

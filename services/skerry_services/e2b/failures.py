@@ -65,6 +65,13 @@ def of_guest(error: errors.SkerryError) -> Failure:
     return of(error)
 
 
+def of_volume(error: errors.SkerryError) -> Failure:
+    if error.reason == "SANDBOX_NOT_RUNNING":
+        advice = "resume that if it is paused, and try again"
+        return Failure(409, "aborted", f"the volume is served by a sandbox, and {error}; {advice}")
+    return of(error)
+
+
 def unsupported(feature: str, advice: str = "") -> errors.InvalidArgumentError:
     return errors.InvalidArgumentError(
         f"Skerry does not support {feature}; {advice or 'leave it out'}", "UNSUPPORTED"

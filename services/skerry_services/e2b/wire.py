@@ -21,6 +21,7 @@ from skerry_services.e2b.failures import unsupported
 Json = dict[str, Any]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Seconds = Annotated[int, Field(ge=0, le=MAX_TIMER_SECONDS)]
+_OFF_BY_DEFAULT = ("randomizedPlaceholder",)
 
 
 class Model(BaseModel):
@@ -32,10 +33,12 @@ class Model(BaseModel):
         if not isinstance(value, dict):
             return value
         known = {field.alias for field in cls.model_fields.values()}
+        # `false` asks for something unless that is known to be the option's default.
+        value = {k: v for k, v in value.items() if not (k in _OFF_BY_DEFAULT and v is False)}
         return {
             name: item
             for name, item in value.items()
-            if item is not None and (name in known or item not in (False, "", {}, []))
+            if item is not None and (name in known or item not in ("", {}, []))
         }
 
 
@@ -56,7 +59,7 @@ def parse(model: type[M], value: Any) -> M:
 
 def from_json(data: bytes) -> Any:
     try:
-        value = json.loads(data.strip() or b"{}")
+        value = json.loads(data.decode("utf-8-sig").strip() or "{}")
         if b"\\u" in data:
             # Half of a surrogate pair is valid JSON, and cannot be put in a message.
             json.dumps(value, ensure_ascii=False).encode()

@@ -33,7 +33,7 @@ routes = web.RouteTableDef()
 class NewBuild(Model):
     name: str = ""
     alias: str = ""
-    tags: list[str] = []
+    tags: list[str] = Field([], max_length=100)
     cpu_count: Count = 0
     memory_mib: Count = Field(0, alias="memoryMB")
     min_free_disk_mb: int = Field(0, ge=0, le=MAX_DISK_MIB - DEFAULT_DISK_MIB)
@@ -50,6 +50,9 @@ async def reserve(request: web.Request) -> web.Response:
     asked = await wire.body(request, NewBuild)
     name, tag = names.split(asked.name or asked.alias)
     tags = list(dict.fromkeys([*filter(None, [tag]), *asked.tags])) or [names.DEFAULT_TAG]
+    for reference in (name, *(f"{name}:{each}" for each in tags)):
+        if await sources.is_snapshot(api, reference):
+            raise sources.taken(reference, "snapshot")
     wanted = pb.CreateBuildRequest(
         wait=True,
         name=name,
@@ -100,7 +103,10 @@ async def begin(request: web.Request) -> web.Response:
             if not (sha256 := await _uploaded(api, step.files_hash)):
                 raise InvalidArgumentError(f"the files of {quoted(step.args[0])} were not uploaded")
             wanted.named_contexts[step.files_hash] = sha256
-    await api.call_repeating("CreateBuild", wanted)
+    try:
+        await api.call_repeating("CreateBuild", wanted)
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(steps.in_terms_of_steps(str(error)), error.reason) from None
     return web.Response(status=202)
 
 

@@ -94,11 +94,18 @@ async def pause(request: web.Request) -> web.Response:
 async def fork(request: web.Request) -> web.Response:
     api = with_key(request)
     asked = await wire.body(request, Fork)
+    parent = await describing.find(api, request.match_info["id"])
+    for mount in parent.volumes:
+        # A copy would get a private clone, where the program expects it to write the volume.
+        if not (mount.is_clone or mount.read_only):
+            raise FailedPreconditionError(
+                f"a fork would be a second writer of volume {mount.volume}, which can have one; "
+                "fork a sandbox that has no volume",
+                "VOLUME_IN_USE",
+            )
     forked = await api.call_repeating(
         "ForkSandbox",
-        pb.ForkSandboxRequest(
-            sandbox=request.match_info["id"], count=asked.count, request_id=str(uuid.uuid4())
-        ),
+        pb.ForkSandboxRequest(sandbox=parent.id, count=asked.count, request_id=str(uuid.uuid4())),
     )
 
     async def finish(child: pb.Sandbox) -> Json:

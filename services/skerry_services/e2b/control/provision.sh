@@ -25,5 +25,6 @@ else
     echo "user:x:$uid:$uid::/home/user:/bin/bash" >>/etc/passwd && echo "user:x:$uid:" >>/etc/group &&
         mkdir -p /home/user && chown "$uid:$uid" /home/user || exit
 fi
-mkdir -p /etc/sudoers.d /code && chmod 1777 /code || exit
+mkdir -p /etc/sudoers.d /code /usr/local || exit
+find /code /usr/local -type d -exec chown ":$(id -g user)" {} + -exec chmod g+w {} +
 echo 'user ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/user || exit

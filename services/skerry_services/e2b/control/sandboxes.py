@@ -1,6 +1,7 @@
 """Reading sandboxes, and changing their settings."""
 
 import json
+from datetime import UTC, datetime
 from typing import Literal
 from urllib.parse import parse_qsl, unquote
 
@@ -13,8 +14,11 @@ from skerry.v1 import sandbox_pb2 as pb
 from skerry_services.e2b import wire
 from skerry_services.e2b.control import describing, names, network
 from skerry_services.e2b.control.creating import Retention, blaming_the_options
+from skerry_services.e2b.failures import unsupported
 from skerry_services.e2b.upstream import with_key
 from skerry_services.e2b.wire import Json, Model
+
+_YEARS = (datetime(2, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC))
 
 routes = web.RouteTableDef()
 
@@ -23,7 +27,7 @@ class Filter(wire.Page):
     metadata: str = ""
     state: str = ""
     order: Literal["asc", "desc"] = "desc"
-    started_after: AwareDatetime | None = None
+    started_after: AwareDatetime | None = Field(None, ge=_YEARS[0], le=_YEARS[1])
     template: str = ""
 
 
@@ -46,6 +50,8 @@ async def list_sandboxes(request: web.Request) -> web.Response:
     states = wire.items(asked.state) or list(describing.STATES)
     if unknown := set(states).difference(describing.STATES):
         raise InvalidArgumentError(f"state cannot be {quoted(min(unknown))}; use running or paused")
+    if names.split(asked.template)[1]:
+        raise unsupported("a tag in the template filter", "give the template's name alone")
     pairs = parse_qsl(asked.metadata, keep_blank_values=True)
     wanted = pb.ListSandboxesRequest(
         **asked.fields,

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from skerry.v1 import checkpoint_pb2 as pb
 from skerry_services.e2b import wire
-from skerry_services.e2b.control import names
+from skerry_services.e2b.control import names, sources
 from skerry_services.e2b.upstream import with_key
 from skerry_services.e2b.wire import Json, Model
 
@@ -28,6 +28,8 @@ class Filter(wire.Page):
 async def create(request: web.Request) -> web.Response:
     api = with_key(request)
     asked = await wire.body(request, NewSnapshot)
+    if (name := names.split(asked.name)[0]) and await sources.is_template(api, name):
+        raise sources.taken(name, "template")
     checkpoint = pb.Checkpoint(
         sandbox=request.match_info["id"],
         name=names.to_checkpoint(asked.name),

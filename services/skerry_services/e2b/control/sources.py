@@ -3,7 +3,13 @@
 import asyncio
 from contextlib import aclosing, suppress
 
-from skerry.errors import FailedPreconditionError, NotFoundError, UnavailableError
+from skerry.errors import (
+    AlreadyExistsError,
+    FailedPreconditionError,
+    NotFoundError,
+    UnavailableError,
+    quoted,
+)
 from skerry.v1 import checkpoint_pb2
 from skerry.v1 import template_pb2 as pb
 from skerry_services.e2b import limits
@@ -30,6 +36,27 @@ async def checkpoint_instead(api: Api, reference: str, missing: NotFoundError) -
         return str((await api.call_repeating("GetCheckpoint", request)).id)
     except NotFoundError:
         raise missing from None
+
+
+async def is_template(api: Api, name: str) -> bool:
+    """With any tag, or built in."""
+    wanted = pb.ListTemplatesRequest(name=name, page_size=1)
+    if names.is_base(name) or (await api.call_repeating("ListTemplates", wanted)).templates:
+        return True
+    try:
+        return bool(await api.call_repeating("GetTemplate", pb.GetTemplateRequest(template=name)))
+    except NotFoundError as error:
+        return error.reason == "TEMPLATE_NOT_BUILT"
+
+
+async def is_snapshot(api: Api, reference: str) -> bool:
+    wanted = checkpoint_pb2.ListCheckpointsRequest(name=names.to_checkpoint(reference), page_size=1)
+    return bool(wanted.name and (await api.call_repeating("ListCheckpoints", wanted)).checkpoints)
+
+
+def taken(reference: str, kind: str) -> AlreadyExistsError:
+    """E2B has one set of names for both, so one would hide the other, or be deleted for it."""
+    return AlreadyExistsError(f"{quoted(reference)} names a {kind}; choose another name")
 
 
 async def _build(api: Api, name: str) -> None:

@@ -91,7 +91,7 @@ def to_request(recipe: Recipe, parent: pb.Template | None) -> pb.CreateBuildRequ
 
 def to_reason(build: pb.Build) -> Json:
     """The SDKs raise at the line of the user's program that added the step."""
-    number, failure = (build.failure_line - HEAD_LINES - 1) // _LINES_PER_STEP + 1, build.failure
+    number, failure = _step_at(build.failure_line), build.failure
     is_last = not build.failure_line and not failure.startswith("FROM ")
     message = re.sub(r"^line \d+, ", "", failure) or "the build was cancelled"
     if run := re.fullmatch(r"""(['"])RUN (.*?)\1: (.*)""", message):
@@ -104,6 +104,12 @@ def to_reason(build: pb.Build) -> Json:
         "step": "finalize" if is_last else str(number) if number > 0 else "base",
         "message": f"{message}\n{build.failure_output}".strip(),
     }
+
+
+def in_terms_of_steps(message: str) -> str:
+    """The user has never seen the Dockerfile."""
+    line = r"^line (\d+) of the Dockerfile"
+    return re.sub(line, lambda match: f"step {_step_at(int(match[1]))}", message)
 
 
 @dataclass
@@ -178,11 +184,15 @@ class _Writer:
     def _expandable(self, names: list[str], values: list[str]) -> list[tuple[str, str]]:
         """A value may use other variables, and HOME, as it would in a shell."""
         home = f"${{HOME:-{self._home}}}"
-        escaped = (re.sub(r'["\\]', r"\\\g<0>", value) for value in values)
+        escaped = (re.sub(r'"|\\(?!\$)', r"\\\g<0>", value) for value in values)
         return [
-            (name, re.sub(r"\$HOME\b|\$\{HOME\}", lambda _: home, value))
+            (name, re.sub(r"(?<!\\)\$(HOME\b|\{HOME\})", lambda _: home, value))
             for name, value in zip(names, escaped, strict=True)
         ]
+
+
+def _step_at(line: int) -> int:
+    return (line - HEAD_LINES - 1) // _LINES_PER_STEP + 1
 
 
 def _padded(lines: list[str], count: int) -> list[str]:

@@ -74,7 +74,7 @@ async def remove(guest: Guest, asked: Place) -> Json:
 
 
 def to_entry(info: pb.FileInfo) -> Json:
-    """A link has the type of what it leads to. Older SDKs leave anything else out of a listing."""
+    """The SDKs list only files and folders, so a link has its target's type, or else a file's."""
     path = shown(info.path)
     entry = {
         "name": posixpath.basename(path) or path,
@@ -101,4 +101,5 @@ def metadata_of(info: pb.FileInfo) -> dict[str, str]:
 
 
 def _type_of(info: pb.FileInfo) -> pb.FileType.ValueType:
-    return info.resolved_type if info.type == pb.FILE_TYPE_SYMLINK else info.type
+    is_link = info.type == pb.FILE_TYPE_SYMLINK
+    return info.resolved_type or pb.FILE_TYPE_FILE if is_link else info.type

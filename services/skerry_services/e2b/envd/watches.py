@@ -8,8 +8,9 @@ from contextlib import aclosing, suppress
 from aiohttp import web
 
 from skerry._paths import from_wire
-from skerry.errors import NotFoundError, ResourceExhaustedError
+from skerry.errors import ResourceExhaustedError, SkerryError
 from skerry.v1 import file_pb2 as pb
+from skerry_services.e2b import limits
 from skerry_services.e2b.envd import connect
 from skerry_services.e2b.envd.filesystem import SERVICE, Place, to_entry
 from skerry_services.e2b.envd.guests import Guest
@@ -50,7 +51,7 @@ async def watch(guest: Guest, asked: Watching, timeout: float | None) -> AsyncGe
         await anext(responses)
         yield {"start": {}}
         async for response in responses:
-            for event in await _to_events(guest, folder, response.events, asked.include_entry):
+            async for event in _to_events(guest, folder, response.events, asked.include_entry):
                 yield {"filesystem": event}
 
 
@@ -64,8 +65,11 @@ async def create(guest: Guest, asked: Watching) -> Json:
 @service.unary("GetWatcherEvents", Watcher)
 async def poll(guest: Guest, asked: Watcher) -> Json:
     found = await _poll(guest, asked, end=False)
-    has_entries = asked.watcher_id.endswith(_WITH_ENTRIES)
-    return {"events": await _to_events(guest, found.path, found.events, has_entries)}
+    changes, has_entries = list(found.events), asked.watcher_id.endswith(_WITH_ENTRIES)
+    while found.has_more and len(changes) < limits.MAX_LISTED_FILES:
+        found = await _poll(guest, asked, end=False)
+        changes += found.events
+    return {"events": [each async for each in _to_events(guest, found.path, changes, has_entries)]}
 
 
 @service.unary("RemoveWatcher", Watcher)
@@ -83,18 +87,18 @@ async def _poll(guest: Guest, watcher: Watcher, *, end: bool) -> pb.Watch:
 
 async def _to_events(
     guest: Guest, folder: str, changes: Iterable[pb.FileEvent], has_entries: bool
-) -> list[Json]:
+) -> AsyncGenerator[Json, None]:
     def event(path: str, kind: str) -> Json:
         return {"name": posixpath.relpath(shown(path) or "/", shown(folder) or "/"), "type": kind}
 
-    events = []
     for change in changes:
         if change.kind not in _TYPES:
             raise ResourceExhaustedError("changes came faster than they were read; watch again")
         if change.kind == pb.FileEvent.KIND_MOVED:
-            events.append(event(change.old_path, "EVENT_TYPE_RENAME"))
-        events.append(event(change.path, _TYPES[change.kind]))
+            yield event(change.old_path, "EVENT_TYPE_RENAME")
+        described = event(change.path, _TYPES[change.kind])
         if has_entries and change.kind != pb.FileEvent.KIND_REMOVED:
-            with suppress(NotFoundError):
-                events[-1]["entry"] = to_entry(await guest.files.stat(from_wire(change.path)))
-    return events
+            # Anything may have become of the path since, and the event is true all the same.
+            with suppress(SkerryError):
+                described["entry"] = to_entry(await guest.files.stat(from_wire(change.path)))
+        yield described

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import aiohttp
 from aiohttp import ClientWebSocketResponse, WSCloseCode, WSMsgType, web
+from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from skerry.errors import UnavailableError
@@ -81,7 +82,10 @@ async def _carry_messages(
     except aiohttp.WSServerHandshakeError as error:
         if error.status < 400:
             raise
-        return web.Response(status=error.status)
+        # Its body was not read.
+        kept = visits.end_to_end(CIMultiDictProxy(CIMultiDict(error.headers or {})))
+        described = [pair for pair in kept.items() if not pair[0].lower().startswith("content-")]
+        return web.Response(status=error.status, headers=CIMultiDict(described))
     async with inner:
         protocols = [inner.protocol] if inner.protocol else []
         outer = web.WebSocketResponse(

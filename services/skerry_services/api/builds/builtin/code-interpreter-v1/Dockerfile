@@ -4,7 +4,7 @@ COPY requirements.txt /opt/interpreter/
 RUN pip install --quiet --no-cache-dir --target /tmp/tools uv \
     && /tmp/tools/bin/uv pip install --system --break-system-packages --no-cache --no-progress \
         --no-deps --requirement /opt/interpreter/requirements.txt \
-    && rm -r /tmp/tools && find /usr/local/bin /usr/local/lib -type d -exec chmod a+w {} +
+    && rm -r /tmp/tools && find /usr/local/lib -type d -exec chgrp user {} + -exec chmod g+w {} +
 COPY kernels /usr/local/share/jupyter/kernels
 COPY *.py /opt/interpreter/
 USER user
