@@ -148,3 +148,18 @@ def test_git_commits_and_clones(box):
     box.git.clone("/home/user/repository", "copy")
     assert box.git.status("copy").is_clean
     assert box.files.read("copy/file") == "tracked"
+
+
+def test_a_restart_of_the_api_or_of_the_service_ends_no_command(stack, box):
+    counter = box.commands.run("seq 3; read -r; seq 4 6", background=True, stdin=True, timeout=0)
+    stack.kill("api")
+    stack.wait_until_well()
+    counter.send_stdin("\n")
+    assert counter.wait().stdout.split() == list("123456")
+
+    pid = box.commands.run("read -r; echo went on", background=True, stdin=True, timeout=0).pid
+    stack.kill("e2b")
+    stack.wait_until_well()
+    reader = box.commands.connect(pid)
+    reader.send_stdin("\n")
+    assert reader.wait().stdout == "went on\n"

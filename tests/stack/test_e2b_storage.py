@@ -109,6 +109,7 @@ def test_a_volume_is_read_and_written_with_and_without_a_sandbox():
     with pytest.raises(e2b.NotFoundException):
         volume.make_dir("/no/parent")
     assert volume.update_metadata("/a", uid=7).uid == 7
+    assert [volume.write_file("/a/c", "", uid=id, gid=id).gid for id in (5, 6)] == [5, 6]
 
     with Sandbox.create(volume_mounts={"/data": volume}) as box:
         assert box.get_info().volume_mounts == [{"name": "notes", "path": "/data"}]
@@ -124,7 +125,7 @@ def test_a_volume_is_read_and_written_with_and_without_a_sandbox():
         with pytest.raises(e2b.AuthenticationException):
             Volume(volume.volume_id, "notes", other.token).read_file("/a/b/note")
 
-    assert [each.path for each in volume.list("/", depth=2)] == ["/a", "/a/b", "/out"]
+    assert [each.path for each in volume.list("/", depth=2)] == ["/a", "/a/b", "/a/c", "/out"]
     volume.remove("/a")
     assert not volume.exists("/a/b")
     assert {each.name for each in Volume.list()} >= {"notes", "other"}

@@ -131,6 +131,7 @@ async def test_the_end_of_a_stalled_read_outlasts_other_calls_and_a_cut(
     (tmp_path / "file").write_bytes(content)
     options = {"offset": 0, "length": None}
     read = {"work": "read", "path": "file", "cwd": str(tmp_path), "user": "", "options": options}
+    read |= {"root": "", "override": False}
     async with node_jobs.running(native.machine, "stalled") as job:
         parts, rest = [await job.begin(read)], job.pull()
         parts.append(await anext(rest))
@@ -188,19 +189,18 @@ async def test_a_page_whose_names_all_vanish_is_filled_from_the_next(files, tmp_
 
 
 def test_one_event_may_tell_of_two_changes(tmp_path):
-    descriptor = acting.call_libc("inotify_init1", os.O_CLOEXEC)
-    watcher = watching._Watcher(descriptor, tmp_path, recursive=False)
-    os.close(descriptor)
+    watcher = watching.Watcher(tmp_path, recursive=False)
+    watcher.close()
     # As when a user truncates a set-user-id file.
     watcher._read = lambda _: [(watcher._top_id, watching._MODIFY | watching._ATTRIB, 0, "file")]
-    assert [event["kind"] for event in watcher.events()] == ["written", "attributes"]
+    assert [event["kind"] for event in watcher.events(0)] == ["written", "attributes"]
 
 
 @pytest.mark.parametrize("is_made_again", [False, True])
 async def test_a_watch_ends_though_its_folder_is_in_use(
     files, tmp_path, monkeypatch, is_made_again
 ):
-    monkeypatch.setattr(watching, "_WAIT_MILLISECONDS", 20)
+    monkeypatch.setattr(watching, "WAIT_MILLISECONDS", 20)
     (top := tmp_path / "top").mkdir()
     with subprocess.Popen(["cat"], cwd=top, stdin=subprocess.PIPE):
         async with await files.watch(top, timeout=30) as watch:

@@ -200,7 +200,7 @@ async def test_a_recursive_watch_follows_folders_that_are_made_and_moved(files, 
 
     async with await files.watch(top, recursive=True) as watch:
         await files.write(top / "old/a", "1")
-        await sees(("created", "old/a"), ("written", "old/a"))
+        await sees(("created", "old/a"), ("attributes", "old/a"), ("written", "old/a"))
         await files.write(top / "old/a", "2")
         await sees(("written", "old/a"))
         (tmp_path / "outside/inner").mkdir(parents=True)

@@ -61,9 +61,6 @@ async def write(request: web.Request) -> web.Response:
             await files.stat(asked.path)
             raise AlreadyExistsError(f"{quoted(asked.path)} exists; use force to replace it")
     written = await files.write(asked.path, wire.pieces(request), mode=asked.mode)
-    if asked.uid not in (None, written.uid) or asked.gid not in (None, written.gid):
-        # A file that is replaced keeps its owner.
-        written = await _update(files, asked.path, asked)
     return web.json_response(_describe(written), status=201)
 
 
@@ -95,7 +92,9 @@ async def stat(request: web.Request) -> web.Response:
 @routes.patch("/volumecontent/{id}/path")
 async def update(request: web.Request) -> web.Response:
     path, asked = wire.query(request, Place).path, await wire.body(request, Ownership)
-    return web.json_response(_describe(await _update(_files(request), path, asked)))
+    files = _files(request)
+    wanted = files.request("UpdateFile", path, uid=asked.uid, gid=asked.gid, mode=asked.mode)
+    return web.json_response(_describe(await files.api.call_repeating("UpdateFile", wanted)))
 
 
 @routes.delete("/volumecontent/{id}/path")
@@ -108,12 +107,6 @@ def _files(request: web.Request, user: str = str(_DEFAULT_ID)) -> Files:
     if not ids.has_form("vol", id := request.match_info["id"]):
         raise NotFoundError(f"volume {quoted(id)} does not exist", "VOLUME_NOT_FOUND")
     return Files(request.app[API].acting_as(bearer(request)), id, user, cwd="/")
-
-
-async def _update(files: Files, path: str, asked: Ownership) -> pb.FileInfo:
-    wanted = files.request("UpdateFile", path, uid=asked.uid, gid=asked.gid, mode=asked.mode)
-    info: pb.FileInfo = await files.api.call_repeating("UpdateFile", wanted)
-    return info
 
 
 def _describe(info: pb.FileInfo) -> Json:
