@@ -6,6 +6,10 @@ What happens wholly inside the guest is the same on either VMM, and is left to t
 from urllib.request import urlopen
 
 from skerry_guest.wiring import BUSYBOX
+from tests.stack.test_access import (  # noqa: F401
+    call,
+    test_a_deadline_suspends_a_busy_sandbox_which_is_then_kept_for_a_time,
+)
 from tests.stack.test_commands import (  # noqa: F401
     test_a_shell_line_and_an_argument_list,
     test_a_timeout_ends_the_whole_process_tree,

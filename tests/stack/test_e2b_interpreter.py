@@ -75,9 +75,9 @@ def test_code_that_times_out_is_interrupted(box):
 
 
 def test_a_context_has_its_own_state_folder_and_language(box):
-    context = box.create_code_context(cwd="/tmp", language="js", request_timeout=600)
+    context = box.create_code_context(cwd="/tmp", language="ts", request_timeout=600)
     assert context.id in [each.id for each in box.list_code_contexts()]
-    box.run_code("const n = 6", context=context)
+    box.run_code("const n: number = 6", context=context)
     assert box.run_code("`${n * 7} ${Deno.cwd()}`", context=context).text == "42 /tmp"
     box.restart_code_context(context)
     assert box.run_code("n", context=context).error.name == "ReferenceError"
@@ -88,6 +88,12 @@ def test_a_context_has_its_own_state_folder_and_language(box):
         box.run_code("1", context=context)
     with pytest.raises(e2b.SandboxException, match="does not support the language 'java'"):
         box.run_code("1", language="java")
+
+
+def test_bash_keeps_its_state_too(box):
+    box.run_code("n=6", language="bash", request_timeout=600)
+    said = box.run_code("echo $((n * 7)) $FROM_SANDBOX", language="bash").logs.stdout
+    assert "".join(said).split() == ["42", "kept"]
 
 
 def test_only_its_own_token_runs_code_and_no_two_draw_the_same_numbers(stack, box):

@@ -9,12 +9,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skerry.errors import InvalidArgumentError, NotFoundError
+from skerry.errors import (
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+    UnavailableError,
+)
 from skerry.v1 import template_pb2
 from skerry_common import ids, rules
 from skerry_common.web import PIECE_BYTES
 from skerry_services.api.builds import dockerfile, words
-from skerry_services.e2b import limits, wire
+from skerry_services.e2b import failures, limits, wire
 from skerry_services.e2b.control import names, network, steps
 from skerry_services.e2b.envd.processes import whole_characters
 
@@ -184,3 +189,10 @@ def test_the_table_of_limits_is_true():
 def test_a_variable_is_expanded_unless_its_dollar_is_escaped():
     _, (env,) = instructions_of({"type": "ENV", "args": ["A", r"$B \$B $HOME \$HOME"]})
     assert words.expand(env.words[0], {"B": "b"}, "\\") == "A=b $B /home/user $HOME"
+
+
+def test_an_sdk_is_told_when_to_try_again_and_when_to_show_the_error():
+    full = failures.of(ResourceExhaustedError("no room", "NO_CAPACITY")).as_response()
+    assert (full.status, full.headers["Retry-After"]) == (503, "5")
+    building = failures.of(UnavailableError("at step 2", "TEMPLATE_BUILDING")).as_response()
+    assert (building.status, building.headers["Should-Retry"]) == (503, "false")

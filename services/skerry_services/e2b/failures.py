@@ -12,9 +12,11 @@ class Failure(NamedTuple):
     # As the Connect protocol names it.
     code: str
     message: str
+    headers: dict[str, str] | None = None
 
     def as_response(self) -> web.Response:
-        return web.json_response({"code": self.status, "message": self.message}, status=self.status)
+        fields = {"code": self.status, "message": self.message}
+        return web.json_response(fields, status=self.status, headers=self.headers)
 
     def as_connect_error(self) -> dict[str, Any]:
         return {"code": self.code, "message": self.message}
@@ -51,7 +53,12 @@ _REWORDED = {
 
 def of(error: errors.SkerryError) -> Failure:
     usual = (_STATUSES.get(type(error), 500), error.code.name.lower())
-    return Failure(*_BY_REASON.get(error.reason, usual), _REWORDED.get(error.reason, str(error)))
+    message = _REWORDED.get(error.reason, str(error))
+    headers = {"Retry-After": str(error.retry_after_seconds)} if error.retry_after_seconds else {}
+    if error.reason == "TEMPLATE_BUILDING":
+        # A second wait would outlast the SDK's timeout, and its user would never see the progress.
+        headers["Should-Retry"] = "false"
+    return Failure(*_BY_REASON.get(error.reason, usual), message, headers)
 
 
 def of_guest(error: errors.SkerryError) -> Failure:
