@@ -14,20 +14,23 @@ await Template.build(template, "node", { memoryMB: 512, onBuildLogs: (each) => l
 assert.ok(logs.some((each) => each.message.includes("COPY")));
 
 const volume = await Volume.create("node");
+const writer = await Sandbox.create("node", { ...patient, volumeMounts: { "/data": volume } });
+await writer.commands.run("cp kept/greeting /data");
+assert.equal(await volume.readFile("/greeting"), "hello");
+await writer.kill(patient);
+
 const secret = await Secret.create("node-token", "a-value-from-node");
 const headers = { Authorization: `Bearer ${Secret.fill("node-token")}` };
 const box = await Sandbox.create("node", {
   ...patient,
   metadata: { "who asked": "a&b=c %20 é" },
-  volumeMounts: { "/data": volume },
   network: { allowPublicTraffic: false, rules: { "api.test": [{ transform: { headers } }] } },
 });
 const query = { metadata: { "who asked": "a&b=c %20 é" } };
 const listed = await Sandbox.list({ query }).nextItems();
 assert.deepEqual(listed.map((each) => each.sandboxId), [box.sandboxId]);
 
-await box.commands.run("cp kept/greeting /data && curl -fsS https://api.test/from-node");
-assert.equal(await volume.readFile("/greeting"), "hello");
+await box.commands.run("curl -fsS https://api.test/from-node");
 await assert.rejects(box.commands.run("exit 3"), { exitCode: 3 });
 await assert.rejects(box.commands.run("sleep 60", { timeoutMs: 2000 }), { name: "TimeoutError" });
 
