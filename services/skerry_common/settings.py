@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 import re
+from contextlib import suppress
 from ipaddress import IPv4Network, ip_address
 from pathlib import Path
 from typing import Annotated, Literal
@@ -19,10 +20,13 @@ from pydantic_settings import (
 
 from skerry import config
 from skerry.errors import InvalidArgumentError, quoted
-from skerry_common import rules
+from skerry_common import hostnames, rules
 from skerry_common.layout import Layout
 
 PROXY_RESOLVES = "proxy"
+# The node that shares a machine with the control side. It needs no certificate.
+LOCAL_NODE = "local"
+_MAX_NODE_NAME_LENGTH = 200
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -40,6 +44,26 @@ def reachable(listen: str) -> str:
 def _address(text: str) -> str:
     split_address(text)
     return text
+
+
+def _replicas(addresses: list[str]) -> list[str]:
+    """gRPC takes one name, or a list of addresses of one family."""
+    if len(addresses) > 1:
+        with suppress(ValueError):
+            if len({ip_address(split_address(each)[0]).version for each in addresses}) == 1:
+                return addresses
+        raise ValueError("it must be one HOST:PORT, or a list of IP:PORT, all IPv4 or all IPv6")
+    return addresses
+
+
+def node_name(text: str) -> str:
+    name = hostnames.canonical(f"{text}.node") if text.isascii() and "_" not in text else None
+    if not name or len(text) > _MAX_NODE_NAME_LENGTH or text.lower() == LOCAL_NODE:
+        raise ValueError(
+            f"it must be a host's name of up to {_MAX_NODE_NAME_LENGTH} letters, digits, hyphens "
+            f"and dots, other than {LOCAL_NODE!r}"
+        )
+    return text.lower()
 
 
 def _domain(text: str) -> str:
@@ -124,6 +148,8 @@ def _lower(value: object) -> object:
 Address = Annotated[str, AfterValidator(_address)]
 AbsolutePath = Annotated[Path, AfterValidator(config.absolute)]
 Positive = Annotated[int, Field(gt=0)]
+Replicas = Annotated[list[Address], NoDecode, BeforeValidator(_as_list), AfterValidator(_replicas)]
+NodeName = Annotated[str, AfterValidator(node_name)]
 Ranges = Annotated[
     list[Annotated[IPv4Network, BeforeValidator(_range)]], NoDecode, BeforeValidator(_as_list)
 ]
@@ -146,6 +172,9 @@ class Settings(BaseSettings):
     http_listen: Address | None = None
     preview_listen: Address | None = None
     preview_url: str | None = None
+    tls_certificate: AbsolutePath | None = None
+    tls_key: AbsolutePath | None = None
+    ca_file: AbsolutePath | None = None
     e2b_listen: Address | None = None
     e2b_domain: Annotated[str, AfterValidator(_domain)] | None = None
     e2b_tls_listen: Address | None = None
@@ -156,6 +185,13 @@ class Settings(BaseSettings):
     controller_listen: Address | None = None
     credential_listen: Address | None = None
 
+    cluster_secrets: AbsolutePath | None = None
+    api_address: Address | None = None
+    controller_address: Replicas = []
+    credential_address: Replicas = []
+    certificate_seconds: Annotated[int, Field(ge=5, le=90 * 86_400)] = 86_400
+
+    node_name: NodeName | None = None
     node_vcpus: Positive | None = None
     node_memory_mib: Positive | None = None
     dataplane_listen: Address = "127.0.0.1:7422"
@@ -201,16 +237,11 @@ class Settings(BaseSettings):
         return None if url.startswith("s3://") else Path(url)
 
     @property
-    def credential_address(self) -> str | None:
-        """Where remote gateways are served: by default, two ports above the controller."""
+    def credential_listener(self) -> str | None:
+        """Where other machines are served: by default, two ports above the controller."""
         if self.credential_listen or not self.controller_listen:
-            return self.controller_listen and self.credential_listen
+            return self.credential_listen
         return _above(self.controller_listen, 2)
-
-    @property
-    def api_address(self) -> str:
-        """Where a client on this machine finds the API."""
-        return reachable(self.api_listen)
 
     @property
     def http_address(self) -> str:

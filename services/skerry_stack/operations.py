@@ -121,7 +121,7 @@ def stop(layout: Layout) -> None:
 def add_node(name: str, output: Path, controller: str | None, credential: str | None) -> None:
     settings = _as_root()
     controller = controller or settings.controller_listen
-    if controller is None or settings.credential_address is None:
+    if controller is None or settings.credential_listener is None:
         raise FailedPreconditionError(
             f"the controller takes no remote nodes; set controller_listen in "
             f"{settings.home / 'skerry.toml'}, and restart the stack"
@@ -129,7 +129,7 @@ def add_node(name: str, output: Path, controller: str | None, credential: str | 
     _check_dialable("--controller", controller)
     if credential is None:
         # It listens beside the controller, and so is reached by the same name.
-        listening = settings.credential_address
+        listening = settings.credential_listener
         host, port = split_address(listening)
         is_elsewhere = settings.credential_listen and host not in _ANY_ADDRESS
         credential = listening if is_elsewhere else f"{controller.rpartition(':')[0]}:{port}"
@@ -233,8 +233,8 @@ def _check_before_building(
         prerequisites.check_port(settings.e2b_tls_listen, "e2b_tls_listen")
     if settings.controller_listen:
         prerequisites.check_port(settings.controller_listen, "controller_listen")
-    if settings.credential_address:
-        prerequisites.check_port(settings.credential_address, "credential_listen")
+    if settings.credential_listener:
+        prerequisites.check_port(settings.credential_listener, "credential_listen")
 
 
 def _terminate(pid: int) -> None:

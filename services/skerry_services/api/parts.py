@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from skerry_common.serving import Service
+from skerry_common.settings import reachable
 from skerry_services.api.intents import Intents
 from skerry_services.api.relay import Relay
 from skerry_services.api.tokens import TokenKey
@@ -25,4 +26,4 @@ class Parts:
     @property
     def own_address(self) -> str:
         """For what is built on the public API: it calls here, with its caller's key."""
-        return self.service.settings.api_address
+        return reachable(self.service.settings.api_listen)

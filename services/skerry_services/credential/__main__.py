@@ -22,10 +22,10 @@ async def main(service: serving.Service) -> None:
     add_leases = grpc_pb.add_LeaseServiceServicer_to_server
     local = serving_gateways(lambda context: tls.LOCAL_NODE)
     await service.listen_locally("leases", partial(add_leases, local))
-    if settings.credential_address and (identity := tls.Identity.read(state)):
+    if settings.credential_listener and (identity := tls.Identity.read(state)):
         remote = partial(add_leases, serving_gateways(servicer.remote_node))
         await service.listen_on_tcp(
-            settings.credential_address, remote, servicer.only_gateways, identity
+            settings.credential_listener, remote, servicer.only_gateways, identity
         )
     add_credential = grpc_pb.add_CredentialServiceServicer_to_server
     await service.listen_locally(
