@@ -14,7 +14,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_health.v1.health import aio as health
 
 from skerry.errors import FailedPreconditionError, SkerryError
-from skerry_common import telemetry
+from skerry_common import metrics, telemetry
 from skerry_common.calling import FLOW_OPTIONS, MAX_MESSAGE_BYTES
 from skerry_common.interceptor import Guard, Interceptor
 from skerry_common.settings import Settings
@@ -40,11 +40,13 @@ _INTERNAL_OPTIONS = (*_OPTIONS, ("grpc.max_receive_message_length", MAX_MESSAGE_
 class Service:
     """What a service's entry point wires things to. All is released when the service stops."""
 
-    def __init__(self, resources: AsyncExitStack) -> None:
-        self.settings = Settings()
+    def __init__(self, name: str, settings: Settings, resources: AsyncExitStack) -> None:
+        self.name = name
+        self.settings = settings
         self.layout = self.settings.layout
         self.resources = resources
         self.health = health.HealthServicer()
+        self.is_ready = False
 
     async def listen_locally(self, endpoint: str, register: Register | None = None) -> None:
         """Serves on a Unix socket. Its folder's permissions decide who may call."""
@@ -69,6 +71,7 @@ class Service:
         await self._start(server)
 
     async def ready(self) -> None:
+        self.is_ready = True
         await self.health.set("", health_pb2.HealthCheckResponse.SERVING)
 
     def _server(
@@ -103,11 +106,12 @@ def run(name: str, main: Callable[[Service], Awaitable[None]]) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     # A core file would put keys and secrets on disk.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    flush = telemetry.configure(name)
+    settings = Settings()
+    flush = telemetry.configure(name, for_prometheus=bool(settings.metrics_listen))
     # Or a full collection would walk every imported module in the middle of some call.
     gc.freeze()
     try:
-        asyncio.run(_serve(main))
+        asyncio.run(_serve(name, settings, main))
     except SkerryError as error:
         # The supervisor shows a service's last line to the operator.
         sys.exit(str(error))
@@ -115,22 +119,37 @@ def run(name: str, main: Callable[[Service], Awaitable[None]]) -> None:
         flush()
 
 
-async def _serve(main: Callable[[Service], Awaitable[None]]) -> None:
+async def _serve(name: str, settings: Settings, main: Callable[[Service], Awaitable[None]]) -> None:
     async with AsyncExitStack() as resources:
-        service = Service(resources)
+        service = Service(name, settings, resources)
         await service.health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
 
         async def live() -> None:
+            await _report_on(service)
             await main(service)
             await asyncio.Future()
 
         life = asyncio.create_task(live())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, life.cancel)
         await asyncio.wait([life])
+        service.is_ready = False
         # A dying supervisor sends one for each of its threads.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if not life.cancelled():
             life.result()
+
+
+async def _report_on(service: Service) -> None:
+    metrics.gauge(
+        "skerry.service.ready",
+        "1 once the service has started, and until it stops",
+        lambda: [(int(service.is_ready), {"skerry.service": service.name})],
+    )
+    if address := service.settings.metrics_address(service.name):
+        # A node's services have no other use for an HTTP server, which is slow to load.
+        from skerry_common import probes
+
+        await probes.start(service.resources, address, lambda: service.is_ready)
 
 
 def _add_trace_id(record: logging.LogRecord) -> bool:

@@ -24,6 +24,11 @@ from skerry_common import hostnames, rules
 from skerry_common.layout import Layout
 
 PROXY_RESOLVES = "proxy"
+# A service's place here is how far above `metrics_listen` its port is.
+SERVICES = (
+    *("api", "controller", "credential", "e2b"),
+    *("vm", "template", "volume", "network", "dataplane", "gateway"),
+)
 # The node that shares a machine with the control side. It needs no certificate.
 LOCAL_NODE = "local"
 _MAX_NODE_NAME_LENGTH = 200
@@ -75,6 +80,12 @@ def _domain(text: str) -> str:
 def _above(address: str, ports: int) -> str:
     host, _, port = address.rpartition(":")
     return f"{host}:{int(port) + ports}"
+
+
+def _first_of_ports(address: str) -> str:
+    if split_address(address)[1] + len(SERVICES) > 65536:
+        raise ValueError(f"the services need {len(SERVICES)} ports from that one up")
+    return address
 
 
 def split_resolver(text: str) -> tuple[str, int]:
@@ -180,6 +191,7 @@ class Settings(BaseSettings):
     e2b_tls_listen: Address | None = None
     e2b_tls_certificate: AbsolutePath | None = None
     e2b_tls_key: AbsolutePath | None = None
+    metrics_listen: Annotated[Address, AfterValidator(_first_of_ports)] | None = None
     database_url: str | None = None
     object_store_url: Annotated[str, AfterValidator(_store)] | None = None
     controller_listen: Address | None = None
@@ -260,6 +272,9 @@ class Settings(BaseSettings):
         """Every name under `localhost` is this machine, with no record in any DNS."""
         _, port = split_address(self.e2b_tls_listen or self.e2b_address)
         return self.e2b_domain or f"localhost:{port}"
+
+    def metrics_address(self, service: str) -> str | None:
+        return self.metrics_listen and _above(self.metrics_listen, SERVICES.index(service))
 
     @classmethod
     def settings_customise_sources(

@@ -14,19 +14,20 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
-from opentelemetry import metrics, propagate, trace
+from opentelemetry import propagate, trace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
 from skerry.v1 import trace_pb2
+from skerry_common import metrics
 
 _tracer = trace.get_tracer("skerry")
 _service = ""
 _collected: ContextVar[trace_pb2.Trace | None] = ContextVar("collected", default=None)
 
 
-def configure(service: str) -> Callable[[], None]:
+def configure(service: str, *, for_prometheus: bool) -> Callable[[], None]:
     """Returns what flushes the exporters."""
     global _service
     _service = service
@@ -41,14 +42,10 @@ def configure(service: str) -> Callable[[], None]:
     shutdowns: list[Callable[[], object]] = [tracers.shutdown]
     if not disabled and (module := _exporter_module("TRACES", "trace_exporter")):
         tracers.add_span_processor(BatchSpanProcessor(module.OTLPSpanExporter()))
-    if not disabled and (module := _exporter_module("METRICS", "metric_exporter")):
-        from opentelemetry.sdk.metrics import MeterProvider
-        from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
-
-        reader = PeriodicExportingMetricReader(module.OTLPMetricExporter())
-        meters = MeterProvider([reader], resource, shutdown_on_exit=False)
-        metrics.set_meter_provider(meters)
-        shutdowns.append(meters.shutdown)
+    module = None if disabled else _exporter_module("METRICS", "metric_exporter")
+    if module or for_prometheus:
+        exporter = module and module.OTLPMetricExporter()
+        shutdowns.append(metrics.start(resource, exporter, for_prometheus=for_prometheus))
 
     def flush() -> None:
         for shutdown in shutdowns:
