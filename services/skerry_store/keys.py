@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from dataclasses import dataclass
 
+from skerry.v1.role_pb2 import ROLE_OPERATOR
 from skerry_common import ids
 from skerry_store.database import Database
 
@@ -21,12 +22,16 @@ def generate() -> str:
     return f"skr_{secrets.token_hex(32)}"
 
 
-async def authenticate(database: Database, key: str) -> Caller | None:
+async def authenticate(database: Database, key: str) -> tuple[Caller, int] | None:
+    """Returns the caller, and its role."""
     row = await database.row(
-        "SELECT id AS key_id, organisation_id, project_id FROM api_keys WHERE digest = $1",
+        "SELECT id AS key_id, organisation_id, project_id, role FROM api_keys WHERE digest = $1",
         _digest(key),
     )
-    return Caller(**row) if row else None
+    if row is None:
+        return None
+    role = row.pop("role")
+    return Caller(**row), role
 
 
 async def register(
@@ -43,10 +48,11 @@ async def register(
             ON CONFLICT (organisation_id, name) DO UPDATE SET name = excluded.name
             RETURNING organisation_id, id
         )
-        INSERT INTO api_keys (id, organisation_id, project_id, digest)
-        SELECT $5, organisation_id, id, $6 FROM project ON CONFLICT (digest) DO NOTHING
+        INSERT INTO api_keys (id, organisation_id, project_id, digest, role)
+        SELECT $5, organisation_id, id, $6, $7 FROM project ON CONFLICT (digest) DO NOTHING
         """,
         *(ids.new("org"), organisation, ids.new("prj"), project, ids.new("key"), _digest(key)),
+        ROLE_OPERATOR,
     )
 
 

@@ -26,9 +26,10 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
+from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1askerry/v1/checkpoint.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\"\x84\x02\n\nCheckpoint\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07sandbox\x18\x03 \x01(\t\x12\x11\n\tdisk_only\x18\x04 \x01(\x08\x12\x11\n\tscheduled\x18\x05 \x01(\x08\x12\r\n\x05vcpus\x18\x06 \x01(\x05\x12\x12\n\nmemory_mib\x18\x07 \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x08 \x01(\x05\x12\x14\n\x0cstored_bytes\x18\t \x01(\x03\x12)\n\x06\x66reeze\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0b\x63reate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"k\n\x17\x43reateCheckpointRequest\x12)\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x15.skerry.v1.Checkpoint\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x11\n\ttake_name\x18\x03 \x01(\x08\"*\n\x14GetCheckpointRequest\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\"^\n\x16ListCheckpointsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07sandbox\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\"^\n\x17ListCheckpointsResponse\x12*\n\x0b\x63heckpoints\x18\x01 \x03(\x0b\x32\x15.skerry.v1.Checkpoint\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"A\n\x17\x44\x65leteCheckpointRequest\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t2\xeb\x03\n\x11\x43heckpointService\x12u\n\x10\x43reateCheckpoint\x12\".skerry.v1.CreateCheckpointRequest\x1a\x15.skerry.v1.Checkpoint\"&\xe2\x84\x1c\"\n\x14POST /v1/checkpoints\x12\ncheckpoint\x12o\n\rGetCheckpoint\x12\x1f.skerry.v1.GetCheckpointRequest\x1a\x15.skerry.v1.Checkpoint\"&\xe2\x84\x1c\"\n GET /v1/checkpoints/{checkpoint}\x12s\n\x0fListCheckpoints\x12!.skerry.v1.ListCheckpointsRequest\x1a\".skerry.v1.ListCheckpointsResponse\"\x19\xe2\x84\x1c\x15\n\x13GET /v1/checkpoints\x12y\n\x10\x44\x65leteCheckpoint\x12\".skerry.v1.DeleteCheckpointRequest\x1a\x16.google.protobuf.Empty\")\xe2\x84\x1c%\n#DELETE /v1/checkpoints/{checkpoint}b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1askerry/v1/checkpoint.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\x84\x02\n\nCheckpoint\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07sandbox\x18\x03 \x01(\t\x12\x11\n\tdisk_only\x18\x04 \x01(\x08\x12\x11\n\tscheduled\x18\x05 \x01(\x08\x12\r\n\x05vcpus\x18\x06 \x01(\x05\x12\x12\n\nmemory_mib\x18\x07 \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x08 \x01(\x05\x12\x14\n\x0cstored_bytes\x18\t \x01(\x03\x12)\n\x06\x66reeze\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\x12/\n\x0b\x63reate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"k\n\x17\x43reateCheckpointRequest\x12)\n\ncheckpoint\x18\x01 \x01(\x0b\x32\x15.skerry.v1.Checkpoint\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x11\n\ttake_name\x18\x03 \x01(\x08\"*\n\x14GetCheckpointRequest\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\"^\n\x16ListCheckpointsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07sandbox\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\"^\n\x17ListCheckpointsResponse\x12*\n\x0b\x63heckpoints\x18\x01 \x03(\x0b\x32\x15.skerry.v1.Checkpoint\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"A\n\x17\x44\x65leteCheckpointRequest\x12\x12\n\ncheckpoint\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t2\xfb\x03\n\x11\x43heckpointService\x12y\n\x10\x43reateCheckpoint\x12\".skerry.v1.CreateCheckpointRequest\x1a\x15.skerry.v1.Checkpoint\"*\xe2\x84\x1c\"\n\x14POST /v1/checkpoints\x12\ncheckpoint\xe8\x84\x1c\x02\x12s\n\rGetCheckpoint\x12\x1f.skerry.v1.GetCheckpointRequest\x1a\x15.skerry.v1.Checkpoint\"*\xe2\x84\x1c\"\n GET /v1/checkpoints/{checkpoint}\xe8\x84\x1c\x01\x12w\n\x0fListCheckpoints\x12!.skerry.v1.ListCheckpointsRequest\x1a\".skerry.v1.ListCheckpointsResponse\"\x1d\xe2\x84\x1c\x15\n\x13GET /v1/checkpoints\xe8\x84\x1c\x01\x12}\n\x10\x44\x65leteCheckpoint\x12\".skerry.v1.DeleteCheckpointRequest\x1a\x16.google.protobuf.Empty\"-\xe2\x84\x1c%\n#DELETE /v1/checkpoints/{checkpoint}\xe8\x84\x1c\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,25 +37,25 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'skerry.v1.checkpoint_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CHECKPOINTSERVICE'].methods_by_name['CreateCheckpoint']._loaded_options = None
-  _globals['_CHECKPOINTSERVICE'].methods_by_name['CreateCheckpoint']._serialized_options = b'\342\204\034\"\n\024POST /v1/checkpoints\022\ncheckpoint'
+  _globals['_CHECKPOINTSERVICE'].methods_by_name['CreateCheckpoint']._serialized_options = b'\342\204\034\"\n\024POST /v1/checkpoints\022\ncheckpoint\350\204\034\002'
   _globals['_CHECKPOINTSERVICE'].methods_by_name['GetCheckpoint']._loaded_options = None
-  _globals['_CHECKPOINTSERVICE'].methods_by_name['GetCheckpoint']._serialized_options = b'\342\204\034\"\n GET /v1/checkpoints/{checkpoint}'
+  _globals['_CHECKPOINTSERVICE'].methods_by_name['GetCheckpoint']._serialized_options = b'\342\204\034\"\n GET /v1/checkpoints/{checkpoint}\350\204\034\001'
   _globals['_CHECKPOINTSERVICE'].methods_by_name['ListCheckpoints']._loaded_options = None
-  _globals['_CHECKPOINTSERVICE'].methods_by_name['ListCheckpoints']._serialized_options = b'\342\204\034\025\n\023GET /v1/checkpoints'
+  _globals['_CHECKPOINTSERVICE'].methods_by_name['ListCheckpoints']._serialized_options = b'\342\204\034\025\n\023GET /v1/checkpoints\350\204\034\001'
   _globals['_CHECKPOINTSERVICE'].methods_by_name['DeleteCheckpoint']._loaded_options = None
-  _globals['_CHECKPOINTSERVICE'].methods_by_name['DeleteCheckpoint']._serialized_options = b'\342\204\034%\n#DELETE /v1/checkpoints/{checkpoint}'
-  _globals['_CHECKPOINT']._serialized_start=158
-  _globals['_CHECKPOINT']._serialized_end=418
-  _globals['_CREATECHECKPOINTREQUEST']._serialized_start=420
-  _globals['_CREATECHECKPOINTREQUEST']._serialized_end=527
-  _globals['_GETCHECKPOINTREQUEST']._serialized_start=529
-  _globals['_GETCHECKPOINTREQUEST']._serialized_end=571
-  _globals['_LISTCHECKPOINTSREQUEST']._serialized_start=573
-  _globals['_LISTCHECKPOINTSREQUEST']._serialized_end=667
-  _globals['_LISTCHECKPOINTSRESPONSE']._serialized_start=669
-  _globals['_LISTCHECKPOINTSRESPONSE']._serialized_end=763
-  _globals['_DELETECHECKPOINTREQUEST']._serialized_start=765
-  _globals['_DELETECHECKPOINTREQUEST']._serialized_end=830
-  _globals['_CHECKPOINTSERVICE']._serialized_start=833
-  _globals['_CHECKPOINTSERVICE']._serialized_end=1324
+  _globals['_CHECKPOINTSERVICE'].methods_by_name['DeleteCheckpoint']._serialized_options = b'\342\204\034%\n#DELETE /v1/checkpoints/{checkpoint}\350\204\034\002'
+  _globals['_CHECKPOINT']._serialized_start=180
+  _globals['_CHECKPOINT']._serialized_end=440
+  _globals['_CREATECHECKPOINTREQUEST']._serialized_start=442
+  _globals['_CREATECHECKPOINTREQUEST']._serialized_end=549
+  _globals['_GETCHECKPOINTREQUEST']._serialized_start=551
+  _globals['_GETCHECKPOINTREQUEST']._serialized_end=593
+  _globals['_LISTCHECKPOINTSREQUEST']._serialized_start=595
+  _globals['_LISTCHECKPOINTSREQUEST']._serialized_end=689
+  _globals['_LISTCHECKPOINTSRESPONSE']._serialized_start=691
+  _globals['_LISTCHECKPOINTSRESPONSE']._serialized_end=785
+  _globals['_DELETECHECKPOINTREQUEST']._serialized_start=787
+  _globals['_DELETECHECKPOINTREQUEST']._serialized_end=852
+  _globals['_CHECKPOINTSERVICE']._serialized_start=855
+  _globals['_CHECKPOINTSERVICE']._serialized_end=1362
 # @@protoc_insertion_point(module_scope)

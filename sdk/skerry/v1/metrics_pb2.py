@@ -24,9 +24,10 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
+from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skerry/v1/metrics.proto\x12\tskerry.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\"\x89\x01\n\x18GetSandboxMetricsRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"4\n\x0eSandboxMetrics\x12\"\n\x07samples\x18\x01 \x03(\x0b\x32\x11.skerry.v1.Sample\"\xd0\x01\n\x06Sample\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05vcpus\x18\x02 \x01(\x05\x12\x13\n\x0b\x63pu_percent\x18\x03 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x03\x12\x19\n\x11memory_used_bytes\x18\x05 \x01(\x03\x12\x1a\n\x12memory_cache_bytes\x18\x06 \x01(\x03\x12\x12\n\ndisk_bytes\x18\x07 \x01(\x03\x12\x17\n\x0f\x64isk_used_bytes\x18\x08 \x01(\x03\x32\x90\x01\n\x0eMetricsService\x12~\n\x11GetSandboxMetrics\x12#.skerry.v1.GetSandboxMetricsRequest\x1a\x19.skerry.v1.SandboxMetrics\")\xe2\x84\x1c%\n#GET /v1/sandboxes/{sandbox}/metricsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skerry/v1/metrics.proto\x12\tskerry.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\x89\x01\n\x18GetSandboxMetricsRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"4\n\x0eSandboxMetrics\x12\"\n\x07samples\x18\x01 \x03(\x0b\x32\x11.skerry.v1.Sample\"\xd0\x01\n\x06Sample\x12(\n\x04time\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05vcpus\x18\x02 \x01(\x05\x12\x13\n\x0b\x63pu_percent\x18\x03 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x04 \x01(\x03\x12\x19\n\x11memory_used_bytes\x18\x05 \x01(\x03\x12\x1a\n\x12memory_cache_bytes\x18\x06 \x01(\x03\x12\x12\n\ndisk_bytes\x18\x07 \x01(\x03\x12\x17\n\x0f\x64isk_used_bytes\x18\x08 \x01(\x03\x32\x95\x01\n\x0eMetricsService\x12\x82\x01\n\x11GetSandboxMetrics\x12#.skerry.v1.GetSandboxMetricsRequest\x1a\x19.skerry.v1.SandboxMetrics\"-\xe2\x84\x1c%\n#GET /v1/sandboxes/{sandbox}/metrics\xe8\x84\x1c\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,13 +35,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'skerry.v1.metrics_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_METRICSSERVICE'].methods_by_name['GetSandboxMetrics']._loaded_options = None
-  _globals['_METRICSSERVICE'].methods_by_name['GetSandboxMetrics']._serialized_options = b'\342\204\034%\n#GET /v1/sandboxes/{sandbox}/metrics'
-  _globals['_GETSANDBOXMETRICSREQUEST']._serialized_start=94
-  _globals['_GETSANDBOXMETRICSREQUEST']._serialized_end=231
-  _globals['_SANDBOXMETRICS']._serialized_start=233
-  _globals['_SANDBOXMETRICS']._serialized_end=285
-  _globals['_SAMPLE']._serialized_start=288
-  _globals['_SAMPLE']._serialized_end=496
-  _globals['_METRICSSERVICE']._serialized_start=499
-  _globals['_METRICSSERVICE']._serialized_end=643
+  _globals['_METRICSSERVICE'].methods_by_name['GetSandboxMetrics']._serialized_options = b'\342\204\034%\n#GET /v1/sandboxes/{sandbox}/metrics\350\204\034\001'
+  _globals['_GETSANDBOXMETRICSREQUEST']._serialized_start=116
+  _globals['_GETSANDBOXMETRICSREQUEST']._serialized_end=253
+  _globals['_SANDBOXMETRICS']._serialized_start=255
+  _globals['_SANDBOXMETRICS']._serialized_end=307
+  _globals['_SAMPLE']._serialized_start=310
+  _globals['_SAMPLE']._serialized_end=518
+  _globals['_METRICSSERVICE']._serialized_start=521
+  _globals['_METRICSSERVICE']._serialized_end=670
 # @@protoc_insertion_point(module_scope)

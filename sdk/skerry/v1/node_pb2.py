@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
+from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14skerry/v1/node.proto\x12\tskerry.v1\x1a\x14skerry/v1/http.proto\"\x90\x01\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tconnected\x18\x02 \x01(\x08\x12\x0b\n\x03vmm\x18\x03 \x01(\t\x12\r\n\x05vcpus\x18\x04 \x01(\x05\x12\x12\n\nmemory_mib\x18\x05 \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x06 \x01(\x05\x12\x11\n\ttemplates\x18\x07 \x03(\t\x12\x12\n\nwarm_slots\x18\x08 \x01(\x05\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"L\n\x11ListNodesResponse\x12\x1e\n\x05nodes\x18\x01 \x03(\x0b\x32\x0f.skerry.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2j\n\x0bNodeService\x12[\n\tListNodes\x12\x1b.skerry.v1.ListNodesRequest\x1a\x1c.skerry.v1.ListNodesResponse\"\x13\xe2\x84\x1c\x0f\n\rGET /v1/nodesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14skerry/v1/node.proto\x12\tskerry.v1\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\x90\x01\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tconnected\x18\x02 \x01(\x08\x12\x0b\n\x03vmm\x18\x03 \x01(\t\x12\r\n\x05vcpus\x18\x04 \x01(\x05\x12\x12\n\nmemory_mib\x18\x05 \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x06 \x01(\x05\x12\x11\n\ttemplates\x18\x07 \x03(\t\x12\x12\n\nwarm_slots\x18\x08 \x01(\x05\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"L\n\x11ListNodesResponse\x12\x1e\n\x05nodes\x18\x01 \x03(\x0b\x32\x0f.skerry.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2n\n\x0bNodeService\x12_\n\tListNodes\x12\x1b.skerry.v1.ListNodesRequest\x1a\x1c.skerry.v1.ListNodesResponse\"\x17\xe2\x84\x1c\x0f\n\rGET /v1/nodes\xe8\x84\x1c\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,13 +34,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'skerry.v1.node_pb2', _globa
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_NODESERVICE'].methods_by_name['ListNodes']._loaded_options = None
-  _globals['_NODESERVICE'].methods_by_name['ListNodes']._serialized_options = b'\342\204\034\017\n\rGET /v1/nodes'
-  _globals['_NODE']._serialized_start=58
-  _globals['_NODE']._serialized_end=202
-  _globals['_LISTNODESREQUEST']._serialized_start=204
-  _globals['_LISTNODESREQUEST']._serialized_end=261
-  _globals['_LISTNODESRESPONSE']._serialized_start=263
-  _globals['_LISTNODESRESPONSE']._serialized_end=339
-  _globals['_NODESERVICE']._serialized_start=341
-  _globals['_NODESERVICE']._serialized_end=447
+  _globals['_NODESERVICE'].methods_by_name['ListNodes']._serialized_options = b'\342\204\034\017\n\rGET /v1/nodes\350\204\034\001'
+  _globals['_NODE']._serialized_start=80
+  _globals['_NODE']._serialized_end=224
+  _globals['_LISTNODESREQUEST']._serialized_start=226
+  _globals['_LISTNODESREQUEST']._serialized_end=283
+  _globals['_LISTNODESRESPONSE']._serialized_start=285
+  _globals['_LISTNODESRESPONSE']._serialized_end=361
+  _globals['_NODESERVICE']._serialized_start=363
+  _globals['_NODESERVICE']._serialized_end=473
 # @@protoc_insertion_point(module_scope)

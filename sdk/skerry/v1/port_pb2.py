@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
+from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14skerry/v1/port.proto\x12\tskerry.v1\x1a\x14skerry/v1/http.proto\"X\n\x12\x43onnectPortRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\x05\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x15\n\rskip_loopback\x18\x04 \x01(\x08\"T\n\x13\x43onnectPortResponse\x12\x13\n\tconnected\x18\x01 \x01(\x08H\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05\x65nded\x18\x03 \x01(\x08H\x00\x42\x07\n\x05\x65vent2\xa4\x01\n\x0bPortService\x12\x94\x01\n\x0b\x43onnectPort\x12\x1d.skerry.v1.ConnectPortRequest\x1a\x1e.skerry.v1.ConnectPortResponse\"B\xe2\x84\x1c>\n0GET /v1/sandboxes/{sandbox}/ports/{port}:connect\x1a\x04\x64\x61ta\"\x04\x64\x61ta(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14skerry/v1/port.proto\x12\tskerry.v1\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"X\n\x12\x43onnectPortRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\x05\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x15\n\rskip_loopback\x18\x04 \x01(\x08\"T\n\x13\x43onnectPortResponse\x12\x13\n\tconnected\x18\x01 \x01(\x08H\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x0f\n\x05\x65nded\x18\x03 \x01(\x08H\x00\x42\x07\n\x05\x65vent2\xa8\x01\n\x0bPortService\x12\x98\x01\n\x0b\x43onnectPort\x12\x1d.skerry.v1.ConnectPortRequest\x1a\x1e.skerry.v1.ConnectPortResponse\"F\xe2\x84\x1c>\n0GET /v1/sandboxes/{sandbox}/ports/{port}:connect\x1a\x04\x64\x61ta\"\x04\x64\x61ta\xe8\x84\x1c\x02(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,11 +34,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'skerry.v1.port_pb2', _globa
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PORTSERVICE'].methods_by_name['ConnectPort']._loaded_options = None
-  _globals['_PORTSERVICE'].methods_by_name['ConnectPort']._serialized_options = b'\342\204\034>\n0GET /v1/sandboxes/{sandbox}/ports/{port}:connect\032\004data\"\004data'
-  _globals['_CONNECTPORTREQUEST']._serialized_start=57
-  _globals['_CONNECTPORTREQUEST']._serialized_end=145
-  _globals['_CONNECTPORTRESPONSE']._serialized_start=147
-  _globals['_CONNECTPORTRESPONSE']._serialized_end=231
-  _globals['_PORTSERVICE']._serialized_start=234
-  _globals['_PORTSERVICE']._serialized_end=398
+  _globals['_PORTSERVICE'].methods_by_name['ConnectPort']._serialized_options = b'\342\204\034>\n0GET /v1/sandboxes/{sandbox}/ports/{port}:connect\032\004data\"\004data\350\204\034\002'
+  _globals['_CONNECTPORTREQUEST']._serialized_start=79
+  _globals['_CONNECTPORTREQUEST']._serialized_end=167
+  _globals['_CONNECTPORTRESPONSE']._serialized_start=169
+  _globals['_CONNECTPORTRESPONSE']._serialized_end=253
+  _globals['_PORTSERVICE']._serialized_start=256
+  _globals['_PORTSERVICE']._serialized_end=424
 # @@protoc_insertion_point(module_scope)

@@ -26,9 +26,10 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
+from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16skerry/v1/secret.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\"\xa2\x04\n\x06Secret\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12&\n\x05scope\x18\x03 \x01(\x0e\x32\x17.skerry.v1.Secret.Scope\x12\x0f\n\x07sandbox\x18\x04 \x01(\t\x12\r\n\x05hosts\x18\x05 \x03(\t\x12\x0e\n\x06header\x18\x06 \x01(\t\x12\x0b\n\x03\x65nv\x18\x07 \x01(\t\x12\x1d\n\x04rate\x18\x08 \x01(\x0b\x32\x0f.skerry.v1.Rate\x12%\n\x0csandbox_rate\x18\t \x01(\x0b\x32\x0f.skerry.v1.Rate\x12\x13\n\x0bplaceholder\x18\n \x01(\t\x12\x0f\n\x07version\x18\x0b \x01(\x03\x12/\n\x0bupdate_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07unbound\x18\r \x01(\x08\x12-\n\x06labels\x18\x0e \x03(\x0b\x32\x1d.skerry.v1.Secret.LabelsEntry\x12/\n\x0b\x63reate_time\x18\x0f \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\\\n\x05Scope\x12\x15\n\x11SCOPE_UNSPECIFIED\x10\x00\x12\x16\n\x12SCOPE_ORGANISATION\x10\x01\x12\x11\n\rSCOPE_PROJECT\x10\x02\x12\x11\n\rSCOPE_SANDBOX\x10\x03\"C\n\x04Rate\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12)\n\x06period\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"m\n\x10SetSecretRequest\x12!\n\x06secret\x18\x01 \x01(\x0b\x32\x11.skerry.v1.Secret\x12\r\n\x05value\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x13\n\x0b\x63reate_only\x18\x04 \x01(\x08\"\"\n\x10GetSecretRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\";\n\x12ListSecretsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"R\n\x13ListSecretsResponse\x12\"\n\x07secrets\x18\x01 \x03(\x0b\x32\x11.skerry.v1.Secret\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"p\n\x13\x44\x65leteSecretRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x05scope\x18\x02 \x01(\x0e\x32\x17.skerry.v1.Secret.Scope\x12\x0f\n\x07sandbox\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t2\x9f\x03\n\rSecretService\x12\x63\n\tSetSecret\x12\x1b.skerry.v1.SetSecretRequest\x1a\x11.skerry.v1.Secret\"&\xe2\x84\x1c\"\n\x1dPUT /v1/secrets/{secret.name}\x12\x01*\x12[\n\tGetSecret\x12\x1b.skerry.v1.GetSecretRequest\x1a\x11.skerry.v1.Secret\"\x1e\xe2\x84\x1c\x1a\n\x18GET /v1/secrets/{secret}\x12\x63\n\x0bListSecrets\x12\x1d.skerry.v1.ListSecretsRequest\x1a\x1e.skerry.v1.ListSecretsResponse\"\x15\xe2\x84\x1c\x11\n\x0fGET /v1/secrets\x12g\n\x0c\x44\x65leteSecret\x12\x1e.skerry.v1.DeleteSecretRequest\x1a\x16.google.protobuf.Empty\"\x1f\xe2\x84\x1c\x1b\n\x19\x44\x45LETE /v1/secrets/{name}b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16skerry/v1/secret.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\xa2\x04\n\x06Secret\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12&\n\x05scope\x18\x03 \x01(\x0e\x32\x17.skerry.v1.Secret.Scope\x12\x0f\n\x07sandbox\x18\x04 \x01(\t\x12\r\n\x05hosts\x18\x05 \x03(\t\x12\x0e\n\x06header\x18\x06 \x01(\t\x12\x0b\n\x03\x65nv\x18\x07 \x01(\t\x12\x1d\n\x04rate\x18\x08 \x01(\x0b\x32\x0f.skerry.v1.Rate\x12%\n\x0csandbox_rate\x18\t \x01(\x0b\x32\x0f.skerry.v1.Rate\x12\x13\n\x0bplaceholder\x18\n \x01(\t\x12\x0f\n\x07version\x18\x0b \x01(\x03\x12/\n\x0bupdate_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0f\n\x07unbound\x18\r \x01(\x08\x12-\n\x06labels\x18\x0e \x03(\x0b\x32\x1d.skerry.v1.Secret.LabelsEntry\x12/\n\x0b\x63reate_time\x18\x0f \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\\\n\x05Scope\x12\x15\n\x11SCOPE_UNSPECIFIED\x10\x00\x12\x16\n\x12SCOPE_ORGANISATION\x10\x01\x12\x11\n\rSCOPE_PROJECT\x10\x02\x12\x11\n\rSCOPE_SANDBOX\x10\x03\"C\n\x04Rate\x12\x10\n\x08requests\x18\x01 \x01(\x05\x12)\n\x06period\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"m\n\x10SetSecretRequest\x12!\n\x06secret\x18\x01 \x01(\x0b\x32\x11.skerry.v1.Secret\x12\r\n\x05value\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x13\n\x0b\x63reate_only\x18\x04 \x01(\x08\"\"\n\x10GetSecretRequest\x12\x0e\n\x06secret\x18\x01 \x01(\t\";\n\x12ListSecretsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"R\n\x13ListSecretsResponse\x12\"\n\x07secrets\x18\x01 \x03(\x0b\x32\x11.skerry.v1.Secret\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"p\n\x13\x44\x65leteSecretRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12&\n\x05scope\x18\x02 \x01(\x0e\x32\x17.skerry.v1.Secret.Scope\x12\x0f\n\x07sandbox\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t2\xaf\x03\n\rSecretService\x12g\n\tSetSecret\x12\x1b.skerry.v1.SetSecretRequest\x1a\x11.skerry.v1.Secret\"*\xe2\x84\x1c\"\n\x1dPUT /v1/secrets/{secret.name}\x12\x01*\xe8\x84\x1c\x02\x12_\n\tGetSecret\x12\x1b.skerry.v1.GetSecretRequest\x1a\x11.skerry.v1.Secret\"\"\xe2\x84\x1c\x1a\n\x18GET /v1/secrets/{secret}\xe8\x84\x1c\x01\x12g\n\x0bListSecrets\x12\x1d.skerry.v1.ListSecretsRequest\x1a\x1e.skerry.v1.ListSecretsResponse\"\x19\xe2\x84\x1c\x11\n\x0fGET /v1/secrets\xe8\x84\x1c\x01\x12k\n\x0c\x44\x65leteSecret\x12\x1e.skerry.v1.DeleteSecretRequest\x1a\x16.google.protobuf.Empty\"#\xe2\x84\x1c\x1b\n\x19\x44\x45LETE /v1/secrets/{name}\xe8\x84\x1c\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,31 +39,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SECRET_LABELSENTRY']._loaded_options = None
   _globals['_SECRET_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_SECRETSERVICE'].methods_by_name['SetSecret']._loaded_options = None
-  _globals['_SECRETSERVICE'].methods_by_name['SetSecret']._serialized_options = b'\342\204\034\"\n\035PUT /v1/secrets/{secret.name}\022\001*'
+  _globals['_SECRETSERVICE'].methods_by_name['SetSecret']._serialized_options = b'\342\204\034\"\n\035PUT /v1/secrets/{secret.name}\022\001*\350\204\034\002'
   _globals['_SECRETSERVICE'].methods_by_name['GetSecret']._loaded_options = None
-  _globals['_SECRETSERVICE'].methods_by_name['GetSecret']._serialized_options = b'\342\204\034\032\n\030GET /v1/secrets/{secret}'
+  _globals['_SECRETSERVICE'].methods_by_name['GetSecret']._serialized_options = b'\342\204\034\032\n\030GET /v1/secrets/{secret}\350\204\034\001'
   _globals['_SECRETSERVICE'].methods_by_name['ListSecrets']._loaded_options = None
-  _globals['_SECRETSERVICE'].methods_by_name['ListSecrets']._serialized_options = b'\342\204\034\021\n\017GET /v1/secrets'
+  _globals['_SECRETSERVICE'].methods_by_name['ListSecrets']._serialized_options = b'\342\204\034\021\n\017GET /v1/secrets\350\204\034\001'
   _globals['_SECRETSERVICE'].methods_by_name['DeleteSecret']._loaded_options = None
-  _globals['_SECRETSERVICE'].methods_by_name['DeleteSecret']._serialized_options = b'\342\204\034\033\n\031DELETE /v1/secrets/{name}'
-  _globals['_SECRET']._serialized_start=154
-  _globals['_SECRET']._serialized_end=700
-  _globals['_SECRET_LABELSENTRY']._serialized_start=561
-  _globals['_SECRET_LABELSENTRY']._serialized_end=606
-  _globals['_SECRET_SCOPE']._serialized_start=608
-  _globals['_SECRET_SCOPE']._serialized_end=700
-  _globals['_RATE']._serialized_start=702
-  _globals['_RATE']._serialized_end=769
-  _globals['_SETSECRETREQUEST']._serialized_start=771
-  _globals['_SETSECRETREQUEST']._serialized_end=880
-  _globals['_GETSECRETREQUEST']._serialized_start=882
-  _globals['_GETSECRETREQUEST']._serialized_end=916
-  _globals['_LISTSECRETSREQUEST']._serialized_start=918
-  _globals['_LISTSECRETSREQUEST']._serialized_end=977
-  _globals['_LISTSECRETSRESPONSE']._serialized_start=979
-  _globals['_LISTSECRETSRESPONSE']._serialized_end=1061
-  _globals['_DELETESECRETREQUEST']._serialized_start=1063
-  _globals['_DELETESECRETREQUEST']._serialized_end=1175
-  _globals['_SECRETSERVICE']._serialized_start=1178
-  _globals['_SECRETSERVICE']._serialized_end=1593
+  _globals['_SECRETSERVICE'].methods_by_name['DeleteSecret']._serialized_options = b'\342\204\034\033\n\031DELETE /v1/secrets/{name}\350\204\034\002'
+  _globals['_SECRET']._serialized_start=176
+  _globals['_SECRET']._serialized_end=722
+  _globals['_SECRET_LABELSENTRY']._serialized_start=583
+  _globals['_SECRET_LABELSENTRY']._serialized_end=628
+  _globals['_SECRET_SCOPE']._serialized_start=630
+  _globals['_SECRET_SCOPE']._serialized_end=722
+  _globals['_RATE']._serialized_start=724
+  _globals['_RATE']._serialized_end=791
+  _globals['_SETSECRETREQUEST']._serialized_start=793
+  _globals['_SETSECRETREQUEST']._serialized_end=902
+  _globals['_GETSECRETREQUEST']._serialized_start=904
+  _globals['_GETSECRETREQUEST']._serialized_end=938
+  _globals['_LISTSECRETSREQUEST']._serialized_start=940
+  _globals['_LISTSECRETSREQUEST']._serialized_end=999
+  _globals['_LISTSECRETSRESPONSE']._serialized_start=1001
+  _globals['_LISTSECRETSRESPONSE']._serialized_end=1083
+  _globals['_DELETESECRETREQUEST']._serialized_start=1085
+  _globals['_DELETESECRETREQUEST']._serialized_end=1197
+  _globals['_SECRETSERVICE']._serialized_start=1200
+  _globals['_SECRETSERVICE']._serialized_end=1631
 # @@protoc_insertion_point(module_scope)

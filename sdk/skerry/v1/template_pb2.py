@@ -26,10 +26,11 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
+from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 from skerry.v1 import sandbox_pb2 as skerry_dot_v1_dot_sandbox__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18skerry/v1/template.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x17skerry/v1/sandbox.proto\"\xc7\x02\n\x08Template\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04tags\x18\x03 \x03(\t\x12\x0e\n\x06source\x18\x04 \x01(\t\x12)\n\x03\x65nv\x18\x05 \x03(\x0b\x32\x1c.skerry.v1.Template.EnvEntry\x12\x0c\n\x04user\x18\x06 \x01(\t\x12\x0b\n\x03\x63wd\x18\x07 \x01(\t\x12\r\n\x05start\x18\x08 \x01(\t\x12\r\n\x05ready\x18\t \x01(\t\x12\r\n\x05vcpus\x18\n \x01(\x05\x12\x12\n\nmemory_mib\x18\x0b \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x0c \x01(\x05\x12\r\n\x05\x62uild\x18\r \x01(\t\x12/\n\x0b\x63reate_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x93\x03\n\x05\x42uild\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12%\n\x05state\x18\x03 \x01(\x0e\x32\x16.skerry.v1.Build.State\x12\x10\n\x08template\x18\x04 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x05 \x01(\t\x12\x16\n\x0e\x66\x61ilure_output\x18\x06 \x01(\t\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0e\x66\x61ilure_reason\x18\t \x01(\t\x12\x14\n\x0c\x66\x61ilure_line\x18\n \x01(\x05\"\x80\x01\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_RUNNING\x10\x01\x12\x13\n\x0fSTATE_SUCCEEDED\x10\x02\x12\x10\n\x0cSTATE_FAILED\x10\x03\x12\x13\n\x0fSTATE_CANCELLED\x10\x04\x12\x11\n\rSTATE_WAITING\x10\x05\"\x81\x01\n\nBuildEvent\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\r\n\x03log\x18\x02 \x01(\tH\x00\x12\x1f\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x10.skerry.v1.BuildH\x00\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x07\n\x05\x65vent\",\n\x06Upload\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\"3\n\rRegistryLogin\x12\x10\n\x08username\x18\x01 \x01(\t\x12\x10\n\x08password\x18\x02 \x01(\t\"&\n\x12GetTemplateRequest\x12\x10\n\x08template\x18\x01 \x01(\t\"K\n\x14ListTemplatesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"X\n\x15ListTemplatesResponse\x12&\n\ttemplates\x18\x01 \x03(\x0b\x32\x13.skerry.v1.Template\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"G\n\x12TagTemplateRequest\x12\x10\n\x08template\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"=\n\x15\x44\x65leteTemplateRequest\x12\x10\n\x08template\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x90\x06\n\x12\x43reateBuildRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04tags\x18\x02 \x03(\t\x12\x12\n\ndockerfile\x18\x03 \x01(\t\x12\x16\n\x0e\x63ontext_upload\x18\x04 \x01(\t\x12\r\n\x05image\x18\x05 \x01(\t\x12\x14\n\x0cimage_upload\x18\x06 \x01(\t\x12\x30\n\x0eregistry_login\x18\x07 \x01(\x0b\x32\x18.skerry.v1.RegistryLogin\x12\x35\n\x04\x61rgs\x18\x08 \x03(\x0b\x32\'.skerry.v1.CreateBuildRequest.ArgsEntry\x12!\n\x06policy\x18\t \x01(\x0b\x32\x11.skerry.v1.Policy\x12\x0f\n\x07secrets\x18\n \x03(\t\x12\x12\n\x05start\x18\x0b \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05ready\x18\x0c \x01(\tH\x01\x88\x01\x01\x12\x30\n\rready_timeout\x18\r \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05vcpus\x18\x0e \x01(\x05\x12\x12\n\nmemory_mib\x18\x0f \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x10 \x01(\x05\x12\x10\n\x08no_cache\x18\x11 \x01(\x08\x12*\n\x07timeout\x18\x12 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x15\n\rvalidate_only\x18\x13 \x01(\x08\x12\x12\n\nrequest_id\x18\x14 \x01(\t\x12H\n\x0enamed_contexts\x18\x15 \x03(\x0b\x32\x30.skerry.v1.CreateBuildRequest.NamedContextsEntry\x12\x1a\n\x12no_cache_from_line\x18\x16 \x01(\x05\x12\x0c\n\x04wait\x18\x17 \x01(\x08\x12\r\n\x05\x62uild\x18\x18 \x01(\t\x1a+\n\tArgsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12NamedContextsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06_startB\x08\n\x06_ready\" \n\x0fGetBuildRequest\x12\r\n\x05\x62uild\x18\x01 \x01(\t\"H\n\x11ListBuildsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"O\n\x12ListBuildsResponse\x12 \n\x06\x62uilds\x18\x01 \x03(\x0b\x32\x10.skerry.v1.Build\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"D\n\x11WatchBuildRequest\x12\r\n\x05\x62uild\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x03\x12\x11\n\tno_follow\x18\x03 \x01(\x08\"#\n\x12\x43\x61ncelBuildRequest\x12\r\n\x05\x62uild\x18\x01 \x01(\t\"B\n\x13\x43reateUploadRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06\x66inish\x18\x02 \x01(\x08\x12\r\n\x05\x61lias\x18\x03 \x01(\t\"\"\n\x10GetUploadRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t2\xf3\x08\n\x0fTemplateService\x12\x65\n\x0bGetTemplate\x12\x1d.skerry.v1.GetTemplateRequest\x1a\x13.skerry.v1.Template\"\"\xe2\x84\x1c\x1e\n\x1cGET /v1/templates/{template}\x12k\n\rListTemplates\x12\x1f.skerry.v1.ListTemplatesRequest\x1a .skerry.v1.ListTemplatesResponse\"\x17\xe2\x84\x1c\x13\n\x11GET /v1/templates\x12m\n\x0bTagTemplate\x12\x1d.skerry.v1.TagTemplateRequest\x1a\x13.skerry.v1.Template\"*\xe2\x84\x1c&\n!POST /v1/templates/{template}:tag\x12\x01*\x12q\n\x0e\x44\x65leteTemplate\x12 .skerry.v1.DeleteTemplateRequest\x1a\x16.google.protobuf.Empty\"%\xe2\x84\x1c!\n\x1f\x44\x45LETE /v1/templates/{template}\x12X\n\x0b\x43reateBuild\x12\x1d.skerry.v1.CreateBuildRequest\x1a\x10.skerry.v1.Build\"\x18\xe2\x84\x1c\x14\n\x0fPOST /v1/builds\x12\x01*\x12V\n\x08GetBuild\x12\x1a.skerry.v1.GetBuildRequest\x1a\x10.skerry.v1.Build\"\x1c\xe2\x84\x1c\x18\n\x16GET /v1/builds/{build}\x12_\n\nListBuilds\x12\x1c.skerry.v1.ListBuildsRequest\x1a\x1d.skerry.v1.ListBuildsResponse\"\x14\xe2\x84\x1c\x10\n\x0eGET /v1/builds\x12n\n\nWatchBuild\x12\x1c.skerry.v1.WatchBuildRequest\x1a\x15.skerry.v1.BuildEvent\")\xe2\x84\x1c%\n\x1cGET /v1/builds/{build}:watch*\x05\x61\x66ter0\x01\x12g\n\x0b\x43\x61ncelBuild\x12\x1d.skerry.v1.CancelBuildRequest\x1a\x10.skerry.v1.Build\"\'\xe2\x84\x1c#\n\x1ePOST /v1/builds/{build}:cancel\x12\x01*\x12\x61\n\x0c\x43reateUpload\x12\x1e.skerry.v1.CreateUploadRequest\x1a\x11.skerry.v1.Upload\"\x1c\xe2\x84\x1c\x18\n\x10POST /v1/uploads\x1a\x04\x64\x61ta(\x01\x12[\n\tGetUpload\x12\x1b.skerry.v1.GetUploadRequest\x1a\x11.skerry.v1.Upload\"\x1e\xe2\x84\x1c\x1a\n\x18GET /v1/uploads/{sha256}b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18skerry/v1/template.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\x1a\x17skerry/v1/sandbox.proto\"\xc7\x02\n\x08Template\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04tags\x18\x03 \x03(\t\x12\x0e\n\x06source\x18\x04 \x01(\t\x12)\n\x03\x65nv\x18\x05 \x03(\x0b\x32\x1c.skerry.v1.Template.EnvEntry\x12\x0c\n\x04user\x18\x06 \x01(\t\x12\x0b\n\x03\x63wd\x18\x07 \x01(\t\x12\r\n\x05start\x18\x08 \x01(\t\x12\r\n\x05ready\x18\t \x01(\t\x12\r\n\x05vcpus\x18\n \x01(\x05\x12\x12\n\nmemory_mib\x18\x0b \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x0c \x01(\x05\x12\r\n\x05\x62uild\x18\r \x01(\t\x12/\n\x0b\x63reate_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x93\x03\n\x05\x42uild\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12%\n\x05state\x18\x03 \x01(\x0e\x32\x16.skerry.v1.Build.State\x12\x10\n\x08template\x18\x04 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x05 \x01(\t\x12\x16\n\x0e\x66\x61ilure_output\x18\x06 \x01(\t\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0e\x66\x61ilure_reason\x18\t \x01(\t\x12\x14\n\x0c\x66\x61ilure_line\x18\n \x01(\x05\"\x80\x01\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n\rSTATE_RUNNING\x10\x01\x12\x13\n\x0fSTATE_SUCCEEDED\x10\x02\x12\x10\n\x0cSTATE_FAILED\x10\x03\x12\x13\n\x0fSTATE_CANCELLED\x10\x04\x12\x11\n\rSTATE_WAITING\x10\x05\"\x81\x01\n\nBuildEvent\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12\r\n\x03log\x18\x02 \x01(\tH\x00\x12\x1f\n\x03\x65nd\x18\x03 \x01(\x0b\x32\x10.skerry.v1.BuildH\x00\x12(\n\x04time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x07\n\x05\x65vent\",\n\x06Upload\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x03\"3\n\rRegistryLogin\x12\x10\n\x08username\x18\x01 \x01(\t\x12\x10\n\x08password\x18\x02 \x01(\t\"&\n\x12GetTemplateRequest\x12\x10\n\x08template\x18\x01 \x01(\t\"K\n\x14ListTemplatesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"X\n\x15ListTemplatesResponse\x12&\n\ttemplates\x18\x01 \x03(\x0b\x32\x13.skerry.v1.Template\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"G\n\x12TagTemplateRequest\x12\x10\n\x08template\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"=\n\x15\x44\x65leteTemplateRequest\x12\x10\n\x08template\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x90\x06\n\x12\x43reateBuildRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04tags\x18\x02 \x03(\t\x12\x12\n\ndockerfile\x18\x03 \x01(\t\x12\x16\n\x0e\x63ontext_upload\x18\x04 \x01(\t\x12\r\n\x05image\x18\x05 \x01(\t\x12\x14\n\x0cimage_upload\x18\x06 \x01(\t\x12\x30\n\x0eregistry_login\x18\x07 \x01(\x0b\x32\x18.skerry.v1.RegistryLogin\x12\x35\n\x04\x61rgs\x18\x08 \x03(\x0b\x32\'.skerry.v1.CreateBuildRequest.ArgsEntry\x12!\n\x06policy\x18\t \x01(\x0b\x32\x11.skerry.v1.Policy\x12\x0f\n\x07secrets\x18\n \x03(\t\x12\x12\n\x05start\x18\x0b \x01(\tH\x00\x88\x01\x01\x12\x12\n\x05ready\x18\x0c \x01(\tH\x01\x88\x01\x01\x12\x30\n\rready_timeout\x18\r \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05vcpus\x18\x0e \x01(\x05\x12\x12\n\nmemory_mib\x18\x0f \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x10 \x01(\x05\x12\x10\n\x08no_cache\x18\x11 \x01(\x08\x12*\n\x07timeout\x18\x12 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x15\n\rvalidate_only\x18\x13 \x01(\x08\x12\x12\n\nrequest_id\x18\x14 \x01(\t\x12H\n\x0enamed_contexts\x18\x15 \x03(\x0b\x32\x30.skerry.v1.CreateBuildRequest.NamedContextsEntry\x12\x1a\n\x12no_cache_from_line\x18\x16 \x01(\x05\x12\x0c\n\x04wait\x18\x17 \x01(\x08\x12\r\n\x05\x62uild\x18\x18 \x01(\t\x1a+\n\tArgsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x34\n\x12NamedContextsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06_startB\x08\n\x06_ready\" \n\x0fGetBuildRequest\x12\r\n\x05\x62uild\x18\x01 \x01(\t\"H\n\x11ListBuildsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"O\n\x12ListBuildsResponse\x12 \n\x06\x62uilds\x18\x01 \x03(\x0b\x32\x10.skerry.v1.Build\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"D\n\x11WatchBuildRequest\x12\r\n\x05\x62uild\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x03\x12\x11\n\tno_follow\x18\x03 \x01(\x08\"#\n\x12\x43\x61ncelBuildRequest\x12\r\n\x05\x62uild\x18\x01 \x01(\t\"B\n\x13\x43reateUploadRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06\x66inish\x18\x02 \x01(\x08\x12\r\n\x05\x61lias\x18\x03 \x01(\t\"\"\n\x10GetUploadRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t2\x9f\t\n\x0fTemplateService\x12i\n\x0bGetTemplate\x12\x1d.skerry.v1.GetTemplateRequest\x1a\x13.skerry.v1.Template\"&\xe2\x84\x1c\x1e\n\x1cGET /v1/templates/{template}\xe8\x84\x1c\x01\x12o\n\rListTemplates\x12\x1f.skerry.v1.ListTemplatesRequest\x1a .skerry.v1.ListTemplatesResponse\"\x1b\xe2\x84\x1c\x13\n\x11GET /v1/templates\xe8\x84\x1c\x01\x12q\n\x0bTagTemplate\x12\x1d.skerry.v1.TagTemplateRequest\x1a\x13.skerry.v1.Template\".\xe2\x84\x1c&\n!POST /v1/templates/{template}:tag\x12\x01*\xe8\x84\x1c\x02\x12u\n\x0e\x44\x65leteTemplate\x12 .skerry.v1.DeleteTemplateRequest\x1a\x16.google.protobuf.Empty\")\xe2\x84\x1c!\n\x1f\x44\x45LETE /v1/templates/{template}\xe8\x84\x1c\x02\x12\\\n\x0b\x43reateBuild\x12\x1d.skerry.v1.CreateBuildRequest\x1a\x10.skerry.v1.Build\"\x1c\xe2\x84\x1c\x14\n\x0fPOST /v1/builds\x12\x01*\xe8\x84\x1c\x02\x12Z\n\x08GetBuild\x12\x1a.skerry.v1.GetBuildRequest\x1a\x10.skerry.v1.Build\" \xe2\x84\x1c\x18\n\x16GET /v1/builds/{build}\xe8\x84\x1c\x01\x12\x63\n\nListBuilds\x12\x1c.skerry.v1.ListBuildsRequest\x1a\x1d.skerry.v1.ListBuildsResponse\"\x18\xe2\x84\x1c\x10\n\x0eGET /v1/builds\xe8\x84\x1c\x01\x12r\n\nWatchBuild\x12\x1c.skerry.v1.WatchBuildRequest\x1a\x15.skerry.v1.BuildEvent\"-\xe2\x84\x1c%\n\x1cGET /v1/builds/{build}:watch*\x05\x61\x66ter\xe8\x84\x1c\x02\x30\x01\x12k\n\x0b\x43\x61ncelBuild\x12\x1d.skerry.v1.CancelBuildRequest\x1a\x10.skerry.v1.Build\"+\xe2\x84\x1c#\n\x1ePOST /v1/builds/{build}:cancel\x12\x01*\xe8\x84\x1c\x02\x12\x65\n\x0c\x43reateUpload\x12\x1e.skerry.v1.CreateUploadRequest\x1a\x11.skerry.v1.Upload\" \xe2\x84\x1c\x18\n\x10POST /v1/uploads\x1a\x04\x64\x61ta\xe8\x84\x1c\x02(\x01\x12_\n\tGetUpload\x12\x1b.skerry.v1.GetUploadRequest\x1a\x11.skerry.v1.Upload\"\"\xe2\x84\x1c\x1a\n\x18GET /v1/uploads/{sha256}\xe8\x84\x1c\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,71 +44,71 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATEBUILDREQUEST_NAMEDCONTEXTSENTRY']._loaded_options = None
   _globals['_CREATEBUILDREQUEST_NAMEDCONTEXTSENTRY']._serialized_options = b'8\001'
   _globals['_TEMPLATESERVICE'].methods_by_name['GetTemplate']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['GetTemplate']._serialized_options = b'\342\204\034\036\n\034GET /v1/templates/{template}'
+  _globals['_TEMPLATESERVICE'].methods_by_name['GetTemplate']._serialized_options = b'\342\204\034\036\n\034GET /v1/templates/{template}\350\204\034\001'
   _globals['_TEMPLATESERVICE'].methods_by_name['ListTemplates']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['ListTemplates']._serialized_options = b'\342\204\034\023\n\021GET /v1/templates'
+  _globals['_TEMPLATESERVICE'].methods_by_name['ListTemplates']._serialized_options = b'\342\204\034\023\n\021GET /v1/templates\350\204\034\001'
   _globals['_TEMPLATESERVICE'].methods_by_name['TagTemplate']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['TagTemplate']._serialized_options = b'\342\204\034&\n!POST /v1/templates/{template}:tag\022\001*'
+  _globals['_TEMPLATESERVICE'].methods_by_name['TagTemplate']._serialized_options = b'\342\204\034&\n!POST /v1/templates/{template}:tag\022\001*\350\204\034\002'
   _globals['_TEMPLATESERVICE'].methods_by_name['DeleteTemplate']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['DeleteTemplate']._serialized_options = b'\342\204\034!\n\037DELETE /v1/templates/{template}'
+  _globals['_TEMPLATESERVICE'].methods_by_name['DeleteTemplate']._serialized_options = b'\342\204\034!\n\037DELETE /v1/templates/{template}\350\204\034\002'
   _globals['_TEMPLATESERVICE'].methods_by_name['CreateBuild']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['CreateBuild']._serialized_options = b'\342\204\034\024\n\017POST /v1/builds\022\001*'
+  _globals['_TEMPLATESERVICE'].methods_by_name['CreateBuild']._serialized_options = b'\342\204\034\024\n\017POST /v1/builds\022\001*\350\204\034\002'
   _globals['_TEMPLATESERVICE'].methods_by_name['GetBuild']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['GetBuild']._serialized_options = b'\342\204\034\030\n\026GET /v1/builds/{build}'
+  _globals['_TEMPLATESERVICE'].methods_by_name['GetBuild']._serialized_options = b'\342\204\034\030\n\026GET /v1/builds/{build}\350\204\034\001'
   _globals['_TEMPLATESERVICE'].methods_by_name['ListBuilds']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['ListBuilds']._serialized_options = b'\342\204\034\020\n\016GET /v1/builds'
+  _globals['_TEMPLATESERVICE'].methods_by_name['ListBuilds']._serialized_options = b'\342\204\034\020\n\016GET /v1/builds\350\204\034\001'
   _globals['_TEMPLATESERVICE'].methods_by_name['WatchBuild']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['WatchBuild']._serialized_options = b'\342\204\034%\n\034GET /v1/builds/{build}:watch*\005after'
+  _globals['_TEMPLATESERVICE'].methods_by_name['WatchBuild']._serialized_options = b'\342\204\034%\n\034GET /v1/builds/{build}:watch*\005after\350\204\034\002'
   _globals['_TEMPLATESERVICE'].methods_by_name['CancelBuild']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['CancelBuild']._serialized_options = b'\342\204\034#\n\036POST /v1/builds/{build}:cancel\022\001*'
+  _globals['_TEMPLATESERVICE'].methods_by_name['CancelBuild']._serialized_options = b'\342\204\034#\n\036POST /v1/builds/{build}:cancel\022\001*\350\204\034\002'
   _globals['_TEMPLATESERVICE'].methods_by_name['CreateUpload']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['CreateUpload']._serialized_options = b'\342\204\034\030\n\020POST /v1/uploads\032\004data'
+  _globals['_TEMPLATESERVICE'].methods_by_name['CreateUpload']._serialized_options = b'\342\204\034\030\n\020POST /v1/uploads\032\004data\350\204\034\002'
   _globals['_TEMPLATESERVICE'].methods_by_name['GetUpload']._loaded_options = None
-  _globals['_TEMPLATESERVICE'].methods_by_name['GetUpload']._serialized_options = b'\342\204\034\032\n\030GET /v1/uploads/{sha256}'
-  _globals['_TEMPLATE']._serialized_start=181
-  _globals['_TEMPLATE']._serialized_end=508
-  _globals['_TEMPLATE_ENVENTRY']._serialized_start=466
-  _globals['_TEMPLATE_ENVENTRY']._serialized_end=508
-  _globals['_BUILD']._serialized_start=511
-  _globals['_BUILD']._serialized_end=914
-  _globals['_BUILD_STATE']._serialized_start=786
-  _globals['_BUILD_STATE']._serialized_end=914
-  _globals['_BUILDEVENT']._serialized_start=917
-  _globals['_BUILDEVENT']._serialized_end=1046
-  _globals['_UPLOAD']._serialized_start=1048
-  _globals['_UPLOAD']._serialized_end=1092
-  _globals['_REGISTRYLOGIN']._serialized_start=1094
-  _globals['_REGISTRYLOGIN']._serialized_end=1145
-  _globals['_GETTEMPLATEREQUEST']._serialized_start=1147
-  _globals['_GETTEMPLATEREQUEST']._serialized_end=1185
-  _globals['_LISTTEMPLATESREQUEST']._serialized_start=1187
-  _globals['_LISTTEMPLATESREQUEST']._serialized_end=1262
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=1264
-  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=1352
-  _globals['_TAGTEMPLATEREQUEST']._serialized_start=1354
-  _globals['_TAGTEMPLATEREQUEST']._serialized_end=1425
-  _globals['_DELETETEMPLATEREQUEST']._serialized_start=1427
-  _globals['_DELETETEMPLATEREQUEST']._serialized_end=1488
-  _globals['_CREATEBUILDREQUEST']._serialized_start=1491
-  _globals['_CREATEBUILDREQUEST']._serialized_end=2275
-  _globals['_CREATEBUILDREQUEST_ARGSENTRY']._serialized_start=2158
-  _globals['_CREATEBUILDREQUEST_ARGSENTRY']._serialized_end=2201
-  _globals['_CREATEBUILDREQUEST_NAMEDCONTEXTSENTRY']._serialized_start=2203
-  _globals['_CREATEBUILDREQUEST_NAMEDCONTEXTSENTRY']._serialized_end=2255
-  _globals['_GETBUILDREQUEST']._serialized_start=2277
-  _globals['_GETBUILDREQUEST']._serialized_end=2309
-  _globals['_LISTBUILDSREQUEST']._serialized_start=2311
-  _globals['_LISTBUILDSREQUEST']._serialized_end=2383
-  _globals['_LISTBUILDSRESPONSE']._serialized_start=2385
-  _globals['_LISTBUILDSRESPONSE']._serialized_end=2464
-  _globals['_WATCHBUILDREQUEST']._serialized_start=2466
-  _globals['_WATCHBUILDREQUEST']._serialized_end=2534
-  _globals['_CANCELBUILDREQUEST']._serialized_start=2536
-  _globals['_CANCELBUILDREQUEST']._serialized_end=2571
-  _globals['_CREATEUPLOADREQUEST']._serialized_start=2573
-  _globals['_CREATEUPLOADREQUEST']._serialized_end=2639
-  _globals['_GETUPLOADREQUEST']._serialized_start=2641
-  _globals['_GETUPLOADREQUEST']._serialized_end=2675
-  _globals['_TEMPLATESERVICE']._serialized_start=2678
-  _globals['_TEMPLATESERVICE']._serialized_end=3817
+  _globals['_TEMPLATESERVICE'].methods_by_name['GetUpload']._serialized_options = b'\342\204\034\032\n\030GET /v1/uploads/{sha256}\350\204\034\002'
+  _globals['_TEMPLATE']._serialized_start=203
+  _globals['_TEMPLATE']._serialized_end=530
+  _globals['_TEMPLATE_ENVENTRY']._serialized_start=488
+  _globals['_TEMPLATE_ENVENTRY']._serialized_end=530
+  _globals['_BUILD']._serialized_start=533
+  _globals['_BUILD']._serialized_end=936
+  _globals['_BUILD_STATE']._serialized_start=808
+  _globals['_BUILD_STATE']._serialized_end=936
+  _globals['_BUILDEVENT']._serialized_start=939
+  _globals['_BUILDEVENT']._serialized_end=1068
+  _globals['_UPLOAD']._serialized_start=1070
+  _globals['_UPLOAD']._serialized_end=1114
+  _globals['_REGISTRYLOGIN']._serialized_start=1116
+  _globals['_REGISTRYLOGIN']._serialized_end=1167
+  _globals['_GETTEMPLATEREQUEST']._serialized_start=1169
+  _globals['_GETTEMPLATEREQUEST']._serialized_end=1207
+  _globals['_LISTTEMPLATESREQUEST']._serialized_start=1209
+  _globals['_LISTTEMPLATESREQUEST']._serialized_end=1284
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_start=1286
+  _globals['_LISTTEMPLATESRESPONSE']._serialized_end=1374
+  _globals['_TAGTEMPLATEREQUEST']._serialized_start=1376
+  _globals['_TAGTEMPLATEREQUEST']._serialized_end=1447
+  _globals['_DELETETEMPLATEREQUEST']._serialized_start=1449
+  _globals['_DELETETEMPLATEREQUEST']._serialized_end=1510
+  _globals['_CREATEBUILDREQUEST']._serialized_start=1513
+  _globals['_CREATEBUILDREQUEST']._serialized_end=2297
+  _globals['_CREATEBUILDREQUEST_ARGSENTRY']._serialized_start=2180
+  _globals['_CREATEBUILDREQUEST_ARGSENTRY']._serialized_end=2223
+  _globals['_CREATEBUILDREQUEST_NAMEDCONTEXTSENTRY']._serialized_start=2225
+  _globals['_CREATEBUILDREQUEST_NAMEDCONTEXTSENTRY']._serialized_end=2277
+  _globals['_GETBUILDREQUEST']._serialized_start=2299
+  _globals['_GETBUILDREQUEST']._serialized_end=2331
+  _globals['_LISTBUILDSREQUEST']._serialized_start=2333
+  _globals['_LISTBUILDSREQUEST']._serialized_end=2405
+  _globals['_LISTBUILDSRESPONSE']._serialized_start=2407
+  _globals['_LISTBUILDSRESPONSE']._serialized_end=2486
+  _globals['_WATCHBUILDREQUEST']._serialized_start=2488
+  _globals['_WATCHBUILDREQUEST']._serialized_end=2556
+  _globals['_CANCELBUILDREQUEST']._serialized_start=2558
+  _globals['_CANCELBUILDREQUEST']._serialized_end=2593
+  _globals['_CREATEUPLOADREQUEST']._serialized_start=2595
+  _globals['_CREATEUPLOADREQUEST']._serialized_end=2661
+  _globals['_GETUPLOADREQUEST']._serialized_start=2663
+  _globals['_GETUPLOADREQUEST']._serialized_end=2697
+  _globals['_TEMPLATESERVICE']._serialized_start=2700
+  _globals['_TEMPLATESERVICE']._serialized_end=3883
 # @@protoc_insertion_point(module_scope)

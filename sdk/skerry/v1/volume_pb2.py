@@ -25,9 +25,10 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
+from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16skerry/v1/volume.proto\x12\tskerry.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\"\xb7\x01\n\x06Volume\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08size_mib\x18\x03 \x01(\x05\x12\x0e\n\x06writer\x18\x04 \x01(\t\x12\x0f\n\x07readers\x18\x05 \x03(\t\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bupdate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"L\n\x13\x43reateVolumeRequest\x12!\n\x06volume\x18\x01 \x01(\x0b\x32\x11.skerry.v1.Volume\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\"\n\x10GetVolumeRequest\x12\x0e\n\x06volume\x18\x01 \x01(\t\";\n\x12ListVolumesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"R\n\x13ListVolumesResponse\x12\"\n\x07volumes\x18\x01 \x03(\x0b\x32\x11.skerry.v1.Volume\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\":\n\x14ReleaseVolumeRequest\x12\x0e\n\x06volume\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"9\n\x13\x44\x65leteVolumeRequest\x12\x0e\n\x06volume\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t2\x90\x04\n\rVolumeService\x12\x61\n\x0c\x43reateVolume\x12\x1e.skerry.v1.CreateVolumeRequest\x1a\x11.skerry.v1.Volume\"\x1e\xe2\x84\x1c\x1a\n\x10POST /v1/volumes\x12\x06volume\x12[\n\tGetVolume\x12\x1b.skerry.v1.GetVolumeRequest\x1a\x11.skerry.v1.Volume\"\x1e\xe2\x84\x1c\x1a\n\x18GET /v1/volumes/{volume}\x12\x63\n\x0bListVolumes\x12\x1d.skerry.v1.ListVolumesRequest\x1a\x1e.skerry.v1.ListVolumesResponse\"\x15\xe2\x84\x1c\x11\n\x0fGET /v1/volumes\x12o\n\rReleaseVolume\x12\x1f.skerry.v1.ReleaseVolumeRequest\x1a\x11.skerry.v1.Volume\"*\xe2\x84\x1c&\n!POST /v1/volumes/{volume}:release\x12\x01*\x12i\n\x0c\x44\x65leteVolume\x12\x1e.skerry.v1.DeleteVolumeRequest\x1a\x16.google.protobuf.Empty\"!\xe2\x84\x1c\x1d\n\x1b\x44\x45LETE /v1/volumes/{volume}b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16skerry/v1/volume.proto\x12\tskerry.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\xb7\x01\n\x06Volume\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08size_mib\x18\x03 \x01(\x05\x12\x0e\n\x06writer\x18\x04 \x01(\t\x12\x0f\n\x07readers\x18\x05 \x03(\t\x12/\n\x0b\x63reate_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bupdate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"L\n\x13\x43reateVolumeRequest\x12!\n\x06volume\x18\x01 \x01(\x0b\x32\x11.skerry.v1.Volume\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\"\n\x10GetVolumeRequest\x12\x0e\n\x06volume\x18\x01 \x01(\t\";\n\x12ListVolumesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"R\n\x13ListVolumesResponse\x12\"\n\x07volumes\x18\x01 \x03(\x0b\x32\x11.skerry.v1.Volume\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\":\n\x14ReleaseVolumeRequest\x12\x0e\n\x06volume\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"9\n\x13\x44\x65leteVolumeRequest\x12\x0e\n\x06volume\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t2\xa4\x04\n\rVolumeService\x12\x65\n\x0c\x43reateVolume\x12\x1e.skerry.v1.CreateVolumeRequest\x1a\x11.skerry.v1.Volume\"\"\xe2\x84\x1c\x1a\n\x10POST /v1/volumes\x12\x06volume\xe8\x84\x1c\x02\x12_\n\tGetVolume\x12\x1b.skerry.v1.GetVolumeRequest\x1a\x11.skerry.v1.Volume\"\"\xe2\x84\x1c\x1a\n\x18GET /v1/volumes/{volume}\xe8\x84\x1c\x01\x12g\n\x0bListVolumes\x12\x1d.skerry.v1.ListVolumesRequest\x1a\x1e.skerry.v1.ListVolumesResponse\"\x19\xe2\x84\x1c\x11\n\x0fGET /v1/volumes\xe8\x84\x1c\x01\x12s\n\rReleaseVolume\x12\x1f.skerry.v1.ReleaseVolumeRequest\x1a\x11.skerry.v1.Volume\".\xe2\x84\x1c&\n!POST /v1/volumes/{volume}:release\x12\x01*\xe8\x84\x1c\x02\x12m\n\x0c\x44\x65leteVolume\x12\x1e.skerry.v1.DeleteVolumeRequest\x1a\x16.google.protobuf.Empty\"%\xe2\x84\x1c\x1d\n\x1b\x44\x45LETE /v1/volumes/{volume}\xe8\x84\x1c\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,29 +36,29 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'skerry.v1.volume_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_VOLUMESERVICE'].methods_by_name['CreateVolume']._loaded_options = None
-  _globals['_VOLUMESERVICE'].methods_by_name['CreateVolume']._serialized_options = b'\342\204\034\032\n\020POST /v1/volumes\022\006volume'
+  _globals['_VOLUMESERVICE'].methods_by_name['CreateVolume']._serialized_options = b'\342\204\034\032\n\020POST /v1/volumes\022\006volume\350\204\034\002'
   _globals['_VOLUMESERVICE'].methods_by_name['GetVolume']._loaded_options = None
-  _globals['_VOLUMESERVICE'].methods_by_name['GetVolume']._serialized_options = b'\342\204\034\032\n\030GET /v1/volumes/{volume}'
+  _globals['_VOLUMESERVICE'].methods_by_name['GetVolume']._serialized_options = b'\342\204\034\032\n\030GET /v1/volumes/{volume}\350\204\034\001'
   _globals['_VOLUMESERVICE'].methods_by_name['ListVolumes']._loaded_options = None
-  _globals['_VOLUMESERVICE'].methods_by_name['ListVolumes']._serialized_options = b'\342\204\034\021\n\017GET /v1/volumes'
+  _globals['_VOLUMESERVICE'].methods_by_name['ListVolumes']._serialized_options = b'\342\204\034\021\n\017GET /v1/volumes\350\204\034\001'
   _globals['_VOLUMESERVICE'].methods_by_name['ReleaseVolume']._loaded_options = None
-  _globals['_VOLUMESERVICE'].methods_by_name['ReleaseVolume']._serialized_options = b'\342\204\034&\n!POST /v1/volumes/{volume}:release\022\001*'
+  _globals['_VOLUMESERVICE'].methods_by_name['ReleaseVolume']._serialized_options = b'\342\204\034&\n!POST /v1/volumes/{volume}:release\022\001*\350\204\034\002'
   _globals['_VOLUMESERVICE'].methods_by_name['DeleteVolume']._loaded_options = None
-  _globals['_VOLUMESERVICE'].methods_by_name['DeleteVolume']._serialized_options = b'\342\204\034\035\n\033DELETE /v1/volumes/{volume}'
-  _globals['_VOLUME']._serialized_start=122
-  _globals['_VOLUME']._serialized_end=305
-  _globals['_CREATEVOLUMEREQUEST']._serialized_start=307
-  _globals['_CREATEVOLUMEREQUEST']._serialized_end=383
-  _globals['_GETVOLUMEREQUEST']._serialized_start=385
-  _globals['_GETVOLUMEREQUEST']._serialized_end=419
-  _globals['_LISTVOLUMESREQUEST']._serialized_start=421
-  _globals['_LISTVOLUMESREQUEST']._serialized_end=480
-  _globals['_LISTVOLUMESRESPONSE']._serialized_start=482
-  _globals['_LISTVOLUMESRESPONSE']._serialized_end=564
-  _globals['_RELEASEVOLUMEREQUEST']._serialized_start=566
-  _globals['_RELEASEVOLUMEREQUEST']._serialized_end=624
-  _globals['_DELETEVOLUMEREQUEST']._serialized_start=626
-  _globals['_DELETEVOLUMEREQUEST']._serialized_end=683
-  _globals['_VOLUMESERVICE']._serialized_start=686
-  _globals['_VOLUMESERVICE']._serialized_end=1214
+  _globals['_VOLUMESERVICE'].methods_by_name['DeleteVolume']._serialized_options = b'\342\204\034\035\n\033DELETE /v1/volumes/{volume}\350\204\034\002'
+  _globals['_VOLUME']._serialized_start=144
+  _globals['_VOLUME']._serialized_end=327
+  _globals['_CREATEVOLUMEREQUEST']._serialized_start=329
+  _globals['_CREATEVOLUMEREQUEST']._serialized_end=405
+  _globals['_GETVOLUMEREQUEST']._serialized_start=407
+  _globals['_GETVOLUMEREQUEST']._serialized_end=441
+  _globals['_LISTVOLUMESREQUEST']._serialized_start=443
+  _globals['_LISTVOLUMESREQUEST']._serialized_end=502
+  _globals['_LISTVOLUMESRESPONSE']._serialized_start=504
+  _globals['_LISTVOLUMESRESPONSE']._serialized_end=586
+  _globals['_RELEASEVOLUMEREQUEST']._serialized_start=588
+  _globals['_RELEASEVOLUMEREQUEST']._serialized_end=646
+  _globals['_DELETEVOLUMEREQUEST']._serialized_start=648
+  _globals['_DELETEVOLUMEREQUEST']._serialized_end=705
+  _globals['_VOLUMESERVICE']._serialized_start=708
+  _globals['_VOLUMESERVICE']._serialized_end=1256
 # @@protoc_insertion_point(module_scope)

@@ -13,7 +13,7 @@ from skerry.errors import NotFoundError, PermissionDeniedError, UnauthenticatedE
 from skerry.v1.sandbox_pb2 import Ingress
 from skerry_common import ids, telemetry
 from skerry_common.interceptor import Context
-from skerry_services.api import tokens
+from skerry_services.api import roles, tokens
 from skerry_services.api.tokens import Grant, Kind, TokenKey
 from skerry_store import keys, routes
 from skerry_store.database import Database
@@ -56,7 +56,8 @@ async def authenticate(
         elif "." in key:
             _grant.set(_checked(tokens.read(await token_key.get(), key), name))
         elif found := await keys.authenticate(database, key):
-            _caller.set(found)
+            roles.check_method(found[1], name)
+            _caller.set(found[0])
             _key.set(key)
         else:
             raise UnauthenticatedError(
