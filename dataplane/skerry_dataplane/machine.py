@@ -10,8 +10,9 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from skerry.errors import FailedPreconditionError
+from skerry.errors import FailedPreconditionError, UnavailableError
 from skerry_common import linux
+from skerry_common.calling import MOVED
 from skerry_dataplane.activity import Activity
 from skerry_dataplane.cgroup import Cgroup
 from skerry_dataplane.console import Console
@@ -134,6 +135,8 @@ class Machine:
             connection.abort()
 
     def check_alive(self) -> None:
+        if self.ended.done() and self.ended.result() == MOVED:
+            raise UnavailableError(f"sandbox {self.id} is moving to another node", "SANDBOX_MOVING")
         if self.ended.done():
             raise FailedPreconditionError(
                 f"sandbox {self.id} is no longer running: {self.ended.result()}",

@@ -13,6 +13,7 @@ from skerry_gateway.addresses import Addresses
 from skerry_gateway.certificates import Certificates
 from skerry_gateway.connection import Commons
 from skerry_gateway.dialer import Dialer
+from skerry_gateway.fence import Fence
 from skerry_gateway.leases import PEER, Leases
 from skerry_gateway.resolver import Resolver
 from skerry_gateway.sandbox import Sandbox
@@ -55,7 +56,9 @@ async def main(service: serving.Service) -> None:
     by_id: dict[str, Sandbox] = {}
     certificates = Certificates(credential, state / "intermediate.json")
     leases = Leases(credential, by_id)
-    sandboxes = Sandboxes(by_id, state / "sandboxes", Commons(dialer, certificates, leases), spool)
+    commons = Commons(dialer, certificates, leases)
+    fence = Fence(layout.socket("gateway").with_name("lease"))
+    sandboxes = Sandboxes(by_id, state / "sandboxes", commons, spool, fence)
     listener = handover.listen(handover_protocol.socket_path(layout))
     servicer = GatewayServicer(sandboxes, certificates, spool)
     await service.listen_locally("gateway", partial(add_GatewayServiceServicer_to_server, servicer))

@@ -17,6 +17,7 @@ from skerry.internal.v1.gateway_pb2 import Egress
 from skerry_common import files, ids, rules
 from skerry_gateway.connection import Commons
 from skerry_gateway.doors import Doors
+from skerry_gateway.fence import Fence, Fenced
 from skerry_gateway.header_rules import HeaderRules
 from skerry_gateway.policy import Policy
 from skerry_gateway.sandbox import Sandbox
@@ -29,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 class Sandboxes:
     def __init__(
-        self, by_id: dict[str, Sandbox], folder: Path, commons: Commons, spool: Spool
+        self, by_id: dict[str, Sandbox], folder: Path, commons: Commons, spool: Spool, fence: Fence
     ) -> None:
         self._by_id = by_id
         self._folder = folder
@@ -37,6 +38,8 @@ class Sandboxes:
         self._spool = spool
         self._doors: dict[str, Doors] = {}
         self._arrival = asyncio.Event()
+        self.fence, fence.on_change = fence, self._follow_fence
+        self._behind_fence: dict[str, Egress] = {}
         folder.mkdir(exist_ok=True)
         for path in folder.glob("[!.]*"):
             try:
@@ -64,6 +67,7 @@ class Sandboxes:
                     await self._arrival.wait()
 
     def delete_egress(self, id: str) -> None:
+        self._behind_fence.pop(id, None)
         if sandbox := self._by_id.pop(id, None):
             sandbox.share.end()
         (self._folder / ids.checked(id)).unlink(missing_ok=True)
@@ -87,6 +91,9 @@ class Sandboxes:
             rules.parse(egress.policy.allow, rules.Use.ALLOW),
             rules.parse(egress.policy.deny, rules.Use.DENY),
         )
+        if egress.needs_lease:
+            self._behind_fence[id] = egress
+            policy = Fenced() if self.fence.is_closed else policy
         header_rules = HeaderRules(egress.policy.headers)
         sandbox = self._by_id.get(id) or self._by_id.setdefault(id, Sandbox(id, self._spool))
         sandbox.version, sandbox.policy = egress.version, policy
@@ -96,6 +103,10 @@ class Sandboxes:
         if egress.secrets:
             self._commons.leases.renew_soon()
         self._attend(id)
+
+    def _follow_fence(self) -> None:
+        for id, egress in self._behind_fence.items():
+            self._enforce(id, egress)
 
     def _attend(self, id: str) -> None:
         if id in self._doors and id in self._by_id:

@@ -29,6 +29,10 @@ class GatewayServicer(gateway_pb2_grpc.GatewayServiceServicer):
         await self._sandboxes.until_served(request.sandbox_id)
         return Empty()
 
+    async def ExtendNodeLease(self, request: pb.ExtendNodeLeaseRequest, context: Context) -> Empty:
+        self._sandboxes.fence.extend(request.end_time)
+        return Empty()
+
     async def DeleteEgress(self, request: pb.DeleteEgressRequest, context: Context) -> Empty:
         self._sandboxes.delete_egress(request.sandbox_id)
         # Whoever deleted the sandbox can then read all that it did. If not, they follow later.

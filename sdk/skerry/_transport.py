@@ -91,7 +91,7 @@ class Transport(ABC):
             return await attempt()
 
         return await AsyncRetrying(
-            sleep=self._sleep,
+            sleep=self.sleep,
             retry=retry_if_exception(when),
             stop=has_tried_enough,
             wait=wait_fixed(_RETRY_PAUSE_SECONDS),
@@ -152,7 +152,7 @@ class Transport(ABC):
     async def _read(self, responses: Any) -> Any: ...
 
     @abstractmethod
-    async def _sleep(self, seconds: float) -> None: ...
+    async def sleep(self, seconds: float) -> None: ...
 
     def _method(self, name: str) -> Any:
         """The channel is opened late, because an async one belongs to the loop that opens it."""
@@ -244,7 +244,7 @@ class AsyncTransport(Transport):
         response = await responses.read()
         return None if response is grpc.aio.EOF else response
 
-    async def _sleep(self, seconds: float) -> None:
+    async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
 
@@ -282,5 +282,5 @@ class BlockingTransport(Transport):
     async def _read(self, responses: Any) -> Any:
         return next(responses, None)
 
-    async def _sleep(self, seconds: float) -> None:
+    async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)

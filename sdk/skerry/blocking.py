@@ -10,6 +10,7 @@ from skerry.checkpoints import AsyncCheckpoints
 from skerry.client import AsyncClient
 from skerry.events import Events
 from skerry.files import Files
+from skerry.nodes import Nodes
 from skerry.ports import Ports
 from skerry.process import Process
 from skerry.processes import Processes
@@ -106,6 +107,7 @@ class Client:
         self.checkpoints = Checkpoints(self._inner.checkpoints)
         self.templates = Templates(self._inner.templates)
         self.volumes = Volumes(self._inner.volumes)
+        self.nodes = Nodes(self._inner.nodes)
         self.events = Events(self._inner.events)
         self.secrets = Secrets(self._inner.secrets)
         self.audit = Audit(self._inner.audit)
@@ -114,7 +116,6 @@ class Client:
     get = wrapped(AsyncClient.get, Sandbox)
     list = wrapped(AsyncClient.list, _sandboxes)
     trace = blocking(AsyncClient.trace)
-    nodes = blocking(AsyncClient.nodes)
     close = blocking(AsyncClient.close)
 
     def __enter__(self) -> Self:

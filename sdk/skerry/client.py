@@ -1,7 +1,6 @@
 """The way in: create, find and list."""
 
 import asyncio
-import builtins
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -14,11 +13,12 @@ from skerry.audit import AsyncAudit
 from skerry.checkpoints import AsyncCheckpoints, Checkpoint, reference
 from skerry.errors import SkerryError
 from skerry.events import AsyncEvents
+from skerry.nodes import AsyncNodes
 from skerry.sandbox import AsyncSandbox
 from skerry.secrets import AsyncSecrets
 from skerry.templates import AsyncTemplates
 from skerry.timers import Idle, Schedule
-from skerry.v1 import node_pb2, sandbox_pb2, trace_pb2
+from skerry.v1 import sandbox_pb2, trace_pb2
 from skerry.volumes import AsyncVolumes, Mounts, to_messages
 
 
@@ -35,6 +35,7 @@ class AsyncClient:
         self.events = AsyncEvents(self._transport)
         self.secrets = AsyncSecrets(self._transport)
         self.audit = AsyncAudit(self._transport)
+        self.nodes = AsyncNodes(self._transport)
 
     async def create(
         self,
@@ -56,12 +57,14 @@ class AsyncClient:
         volumes: Mounts | None = None,
         idle: Idle | None = None,
         schedule: Schedule | None = None,
+        restore_if_lost: bool = False,
         request_id: str | None = None,
     ) -> AsyncSandbox:
         """Returns a sandbox that can run a command. As a context manager, it deletes itself.
 
         It can reach only what `allow` names, and `secrets` are added to its requests on the way.
-        Each of `volumes` is `NAME:PATH`, or `NAME:PATH:ro`.
+        Each of `volumes` is `NAME:PATH`, or `NAME:PATH:ro`. With `restore_if_lost`, the loss of its
+        node takes it back to its latest checkpoint, on another.
 
         A second create with the same `request_id` returns the same sandbox. Without one, a create
         that is interrupted or cancelled waits for its sandbox and deletes it.
@@ -83,6 +86,7 @@ class AsyncClient:
             checkpoint=reference(checkpoint),
             idle=timers.to_fields(idle),
             schedule=timers.to_fields(schedule),
+            restore_if_lost=restore_if_lost,
         )
         request = build(
             sandbox_pb2.CreateSandboxRequest,
@@ -121,10 +125,6 @@ class AsyncClient:
         request = build(sandbox_pb2.GetSandboxTraceRequest, sandbox=sandbox)
         trace: trace_pb2.Trace = await self._transport.call_repeating("GetSandboxTrace", request)
         return trace
-
-    async def nodes(self) -> builtins.list[node_pb2.Node]:
-        """Returns the machines that run sandboxes."""
-        return await self._transport.pages("ListNodes", node_pb2.ListNodesRequest(), "nodes")
 
     async def close(self) -> None:
         """Closes the connection. Sandboxes go on running."""

@@ -27,6 +27,7 @@ class Event:
     previous_state: str
     failure: str
     checkpoint: str
+    age_seconds: float
 
     @classmethod
     def from_message(cls, message: event_pb2.Event) -> Self:
@@ -40,6 +41,7 @@ class Event:
             previous_state=_state(message.previous_state),
             failure=message.failure,
             checkpoint=message.checkpoint,
+            age_seconds=message.age.ToTimedelta().total_seconds(),
         )
 
 

@@ -45,6 +45,7 @@ class SandboxInfo:
     volumes: list[Mount]
     idle: Idle
     schedule: Schedule
+    restore_if_lost: bool
     checkpoint: str
     parent: str
     node: str
@@ -73,6 +74,7 @@ class SandboxInfo:
             volumes=[Mount(m.volume, m.path, m.read_only, m.is_clone) for m in message.volumes],
             idle=timers.from_message(Idle, message.idle),
             schedule=timers.from_message(Schedule, message.schedule),
+            restore_if_lost=message.restore_if_lost,
             checkpoint=message.checkpoint,
             parent=message.parent,
             node=message.node,

@@ -20,6 +20,8 @@ Response = TypeVar("Response")
 SPANS_KEY = "skerry-spans-bin"
 # The reason with which a data plane turns a call away untouched, so that it can be made again.
 NOT_AWAKE = "SANDBOX_NOT_AWAKE"
+# The cause with which it ends a VM that goes on elsewhere, so that its callers try again.
+MOVED = "it is moving to another node"
 # The header with which it takes on a stream of requests, after which that is no longer so.
 ACCEPTED = ("skerry-accepted", "1")
 # Long enough for the supervisor to restart a service.

@@ -15,7 +15,7 @@ from skerry_store.database import Database
 KEPT_DAYS = 7
 KEPT_PER_PROJECT = 100_000
 
-_COLUMNS = "sequence, time, kind, sandbox, name, state, previous_state, failure, checkpoint"
+_COLUMNS = "sequence, time, kind, sandbox, name, state, previous_state, failure, checkpoint, age"
 _ENUM_PREFIXES = {"kind": "KIND", "state": "STATE", "previous_state": "STATE"}
 _UNNUMBERED = "FROM events WHERE project_id = $1 AND sequence IS NULL"
 _BATCH = 10_000
@@ -35,6 +35,20 @@ class Log:
             )
         if after > self.last:
             raise OutOfRangeError(f"after cannot be {after}; the last event is {self.last}")
+
+
+async def record_restore(transaction: Database, sandbox_id: str, snapshot_id: str) -> None:
+    """No change of a row tells a trigger that this is what happened."""
+    await transaction.rows(
+        """
+        INSERT INTO events (project_id, kind, sandbox, name, checkpoint, age)
+        SELECT project_id, 'restore', id, name,
+            (SELECT min(id) FROM checkpoints WHERE (snapshot_id, project_id) = ($2, s.project_id)),
+            (SELECT clock_timestamp() - create_time FROM snapshots WHERE id = $2)
+        FROM sandboxes s WHERE id = $1
+        """,
+        *(sandbox_id, snapshot_id),
+    )
 
 
 async def catch_up(database: Database, project_id: str) -> Log:

@@ -30,6 +30,9 @@ class Event(StrEnum):
     # That failed, and it still has the snapshot that it was suspended to.
     STAYED_SUSPENDED = auto()
     DIED = auto()
+    # Its node was lost and has come back, with the VM still there.
+    FOUND_RUNNING = auto()
+    FOUND_PAUSED = auto()
     DELETE_REQUESTED = auto()
     REMOVED = auto()
 
@@ -46,6 +49,10 @@ class Verb(StrEnum):
     FORK = auto()
     # Deletes it, unless it turns out to be in use.
     EXPIRE = auto()
+    # Takes it off its node.
+    MOVE = auto()
+    # Starts it again elsewhere, if its node is still lost.
+    RESTORE = auto()
 
 
 _STARTING = frozenset({State.CREATING, State.RESUMING})
@@ -65,6 +72,8 @@ TRANSITIONS: dict[Event, tuple[frozenset[State], State]] = {
     Event.STAYED_SUSPENDED: (frozenset({State.RESUMING}), State.SUSPENDED),
     # The report of a death can overtake the recording of the start.
     Event.DIED: (_STARTING | HAS_VM, State.FAILED),
+    Event.FOUND_RUNNING: (frozenset({State.FAILED}), State.RUNNING),
+    Event.FOUND_PAUSED: (frozenset({State.FAILED}), State.PAUSED),
     Event.DELETE_REQUESTED: (_STARTING | SETTLED, State.DELETING),
     Event.REMOVED: (frozenset({State.DELETING}), State.DELETED),
 }
@@ -80,6 +89,8 @@ _RULES: dict[Verb, tuple[frozenset[State], State | None]] = {
     Verb.CHECKPOINT: (SETTLED, None),
     Verb.FORK: (SETTLED, None),
     Verb.EXPIRE: (SETTLED, None),
+    Verb.MOVE: (SETTLED | {State.RESUMING}, State.DELETING),
+    Verb.RESTORE: (SETTLED | {State.RESUMING}, State.DELETING),
 }
 _REMEDIES = {
     State.SUSPENDED: "; resume it first",

@@ -26,6 +26,10 @@ class Arguments:
     memory_mib: int = 0
     disk_mib: int = 0
     count: int = 0
+    # The node that a move is to empty. Where it goes, and whether it was paused, are noted later.
+    node: str = ""
+    target: str = ""
+    was_paused: bool = False
     # Noted as it begins: the sandbox has a snapshot to fall back to.
     was_suspended: bool = False
 
@@ -100,6 +104,11 @@ async def mark_begun(database: Database, id: int, was_suspended: bool) -> bool:
     return bool(
         await database.rows(f"{query} WHERE id = $1 AND NOT is_over RETURNING id", id, note)
     )
+
+
+async def mark_leaving(database: Database, id: int, target: str, was_paused: bool) -> None:
+    note = {"target": target, "was_paused": was_paused}
+    await database.rows("UPDATE operations SET arguments = arguments || $2 WHERE id = $1", id, note)
 
 
 async def mark_done(database: Database, id: int, made: Sequence[str] = ()) -> None:

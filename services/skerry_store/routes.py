@@ -28,9 +28,14 @@ class Route:
 
 
 async def find(database: Database, project_id: str, id_or_name: str) -> Route | None:
+    """One that is suspended only on its way to another node counts as resuming."""
     row = await database.row(
         f"""
-        SELECT id, state, failure, node, timers -> 'manual_wake' IS DISTINCT FROM 'true' AS wakes,
+        SELECT CASE WHEN state = 'suspended' AND EXISTS (
+                SELECT FROM operations o
+                WHERE sandbox_id = sandboxes.id AND NOT is_over AND verb = 'move' AND has_begun
+            ) THEN 'resuming' ELSE state END AS state,
+            id, failure, node, timers -> 'manual_wake' IS DISTINCT FROM 'true' AS wakes,
             "user", cwd, (SELECT dataplane_address FROM nodes WHERE nodes.name = node)
         FROM sandboxes WHERE {sandboxes.named(id_or_name)}
         """,

@@ -44,6 +44,7 @@ class Spec:
     reset_refused: bool = False
     ingress: dict[str, Any] = field(default_factory=dict)
     annotations: dict[str, str] = field(default_factory=dict)
+    restore_if_lost: bool = False
 
     @property
     def policy(self) -> Policy:
@@ -75,6 +76,24 @@ class Sandbox:
     full_checkpoint_time: datetime
     state_time: datetime
     deadline_time: datetime | None
+    lost_state: str | None = None
+
+    @property
+    def is_stranded(self) -> bool:
+        """Its disk is on a node that is lost."""
+        return self.lost_state is not None
+
+    @property
+    def is_pinned(self) -> bool:
+        """Any new VM of its must be on the node that has its disk."""
+        return self.is_resident and not self.is_stranded
+
+    @property
+    def is_stored(self) -> bool:
+        """Its latest snapshot is all that there is of it."""
+        return self.state == State.SUSPENDED or (
+            self.state == State.FAILED and not self.is_resident
+        )
 
     @property
     def is_disk_only(self) -> bool:
@@ -110,7 +129,7 @@ class Filter:
 _SPEC = [each.name for each in fields(Spec)]
 _REST = [each.name for each in fields(Sandbox) if each.name != "spec"]
 _COLUMNS = ", ".join(f'"{column}"' for column in _SPEC + _REST)
-_GONE = {"is_resident": False, **asdict(Heads())}
+_GONE = {"is_resident": False, "lost_state": None, **asdict(Heads())}
 
 
 async def insert(
@@ -205,7 +224,7 @@ async def unsettled(database: Database, for_seconds: float, limit: int) -> list[
         WHERE (state IN ('creating', 'deleting') OR (state = 'suspended' AND is_resident)
                 OR (state = 'running' AND applied_egress_version < egress_version))
             AND state_time < now() - make_interval(secs => $1)
-            AND (NOT is_resident OR state = 'creating'
+            AND (NOT is_resident OR state = 'creating' OR lost_state IS NOT NULL
                 OR (SELECT connected FROM nodes WHERE nodes.name = node))
         ORDER BY state_time LIMIT $2
         """,
@@ -257,10 +276,12 @@ async def mark_paused(database: Database, id: str, *, is_paused: bool) -> None:
     await _apply(database, Event.PAUSED if is_paused else Event.UNPAUSED, {"id": id})
 
 
-async def mark_suspended(database: Database, sandbox: Sandbox, *, again: bool = False) -> None:
+async def mark_suspended(
+    database: Database, sandbox: Sandbox, *, again: bool = False, ends_run: bool = True
+) -> None:
     """The generation moves on, so that the end of its VM is no news."""
     event = Event.STAYED_SUSPENDED if again else Event.SUSPENDED
-    changes = {"generation": sandbox.generation + 1, "deadline_time": None}
+    changes = {"generation": sandbox.generation + 1} | ({"deadline_time": None} if ends_run else {})
     await _apply(database, event, {"id": sandbox.id}, **changes)
 
 
@@ -269,14 +290,15 @@ async def mark_memory_dropped(database: Database, id: str) -> None:
 
 
 async def mark_released(database: Database, id: str) -> None:
-    await _set(database, id, is_resident=False)
+    await _set(database, id, is_resident=False, lost_state=None)
 
 
 async def mark_resuming(database: Database, sandbox: Sandbox, node: str, vmm: str) -> None:
+    """One that was stranded is left alone if its node has come back meanwhile."""
+    seen = {"id": sandbox.id} | ({"lost_state": sandbox.lost_state} if sandbox.lost_state else {})
     placement = {"node": node, "vmm": vmm, "generation": sandbox.generation + 1}
-    await _apply(
-        database, Event.REPLACING, {"id": sandbox.id}, **placement, is_resident=True, failure=None
-    )
+    fresh = {"is_resident": True, "lost_state": None, "failure": None}
+    await _apply(database, Event.REPLACING, seen, **placement, **fresh)
 
 
 async def mark_replaced(database: Database, id: str, spec: Spec, heads: Heads) -> None:
@@ -301,6 +323,20 @@ async def mark_died(database: Database, id: str, node: str, generation: int, fai
     """When it was last used is no longer known, so its timers count from now."""
     placement = {"id": id, "node": node, "generation": generation}
     await _apply(database, Event.DIED, placement, failure=failure, active_time=datetime.now(UTC))
+
+
+async def mark_found(database: Database, id: str, *, is_paused: bool) -> None:
+    event = Event.FOUND_PAUSED if is_paused else Event.FOUND_RUNNING
+    await _apply(database, event, {"id": id}, failure=None)
+
+
+async def mark_failure(database: Database, id: str, failure: str) -> None:
+    query = "UPDATE sandboxes SET failure = $2 WHERE id = $1 AND state = 'failed'"
+    await database.rows(query, id, failure)
+
+
+async def mark_deadline_kept(database: Database, seen: Sandbox) -> None:
+    await _set(database, seen.id, deadline_time=seen.deadline_time)
 
 
 async def mark_deleting(database: Database, id: str, request_id: str) -> None:

@@ -48,13 +48,13 @@ def test_a_sandbox_runs_on_the_remote_node(stack, node):
     assert node.sandbox_traces() == set()
 
 
-def test_a_node_that_stops_suspends_what_it_runs_and_another_can_resume_it(stack, node):
+def test_a_node_that_stops_hands_what_it_runs_to_another(stack, node):
     with stack.client.create() as sandbox:
         counter = Counter.start(sandbox)
         node.ok("down")
-        assert (sandbox.refresh().state, node.kernel_traces()) == ("suspended", [])
+        info = sandbox.refresh()
+        assert (info.state, info.node, node.kernel_traces()) == ("running", "local", [])
         counter.step(sandbox)
-        assert sandbox.refresh().node == "local"
     node.ok("up", "--detach")
 
 
@@ -66,7 +66,7 @@ def test_a_delete_while_the_node_is_away_is_finished_when_it_returns(stack, node
     assert sandbox.refresh().state == "deleting"
     node.ok("up", "--detach")
     eventually(lambda: sandbox.id not in stack.ok("ls", "-q"))
-    assert node.sandbox_traces() == set()
+    eventually(lambda: not node.sandbox_traces())
 
 
 def test_only_the_api_may_call_a_data_plane(stack, node, tmp_path):

@@ -15,6 +15,7 @@ from skerry.cli import (
     files,
     lifecycle,
     mcp,
+    nodes,
     ports,
     processes,
     sandboxes,
@@ -52,6 +53,7 @@ app.add_typer(checkpoints.app, name="checkpoint")
 app.add_typer(templates.app, name="template")
 app.add_typer(volumes.app, name="volume")
 app.add_typer(secrets.app, name="secret")
+app.add_typer(nodes.app, name="node")
 
 
 def _show_version(asked: bool) -> None:

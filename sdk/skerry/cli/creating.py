@@ -85,6 +85,9 @@ class _Contents:
     allow: options.Allow = None
     deny: options.Deny = None
     secrets: options.Secrets = None
+    restore_if_lost: Annotated[
+        bool, Option("--restore-if-lost", help="Restore its last checkpoint if its node is lost.")
+    ] = False
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,15 @@ class Creation(Timing, _Contents):
             "idle": self.idle(Idle()),
             "schedule": self.schedule(Schedule()),
         }
-        for name in ("name", "checkpoint", "allow", "deny", "secrets", "volumes"):
+        for name in (
+            "name",
+            "checkpoint",
+            "allow",
+            "deny",
+            "secrets",
+            "volumes",
+            "restore_if_lost",
+        ):
             chosen[name] = getattr(self, name)
         chosen["template"] = templates.template_for(client, self.template, self.image)
         with ExitStack() as on_failure:

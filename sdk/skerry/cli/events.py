@@ -10,7 +10,7 @@ import typer
 
 from skerry import Client
 from skerry.cli import options
-from skerry.cli.output import print_json
+from skerry.cli.output import describe_seconds, print_json
 from skerry.errors import printable
 from skerry.events import Event
 
@@ -48,6 +48,7 @@ def _describe(event: Event) -> str:
         event.sandbox,
         event.state or event.kind,
         event.checkpoint,
+        f"age={describe_seconds(max(event.age_seconds, 1))}" if event.age_seconds else "",
         f"name={event.name}" if event.name else "",
         f"({event.failure})" if event.failure else "",
     )

@@ -8,18 +8,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from google.protobuf.json_format import MessageToDict
 
 from skerry import Client, SkerryError, config
-from skerry.cli import options, secrets
-from skerry.cli.output import complain, describe_size, describe_vmm, print_json, print_table
-from skerry.v1.node_pb2 import Node
+from skerry.cli import nodes, options, secrets
+from skerry.cli.output import complain, print_json, print_table
 
 _E2B_URLS = ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL")
 
 app = typer.Typer()
-node_app = typer.Typer(no_args_is_help=True, help="The machines that run sandboxes.")
-app.add_typer(node_app, name="node")
 
 
 @app.command()
@@ -118,18 +114,18 @@ def status(as_json: options.Json = False) -> None:
     from skerry_stack import status
 
     local = status.read(config.home())
-    nodes, problem = [], local.problem() if local else ""
+    found, problem = [], local.problem() if local else ""
     if not local or local.url:
         try:
-            nodes = Client().nodes()
-            if not any(node.connected for node in nodes):
+            found = Client().nodes.list()
+            if not any(node.connected for node in found):
                 problem = problem or "no node is connected, so no sandbox can be created"
         except SkerryError as error:
             problem = problem or str(error)
     if as_json:
         services = [asdict(service) for service in local.services] if local else []
         summary = {"ok": not problem, "problem": problem, "url": local.url if local else None}
-        print_json({**summary, "services": services, "nodes": _as_dicts(nodes)})
+        print_json({**summary, "services": services, "nodes": list(map(nodes.as_dict, found))})
     else:
         if local:
             urls = f"{local.url} (gRPC), {local.http_url} (HTTP) and {local.e2b_url} (E2B)"
@@ -138,8 +134,8 @@ def status(as_json: options.Json = False) -> None:
             rows = ((s.name, s.state, s.pid or "", s.restarts) for s in local.services)
             print_table([("SERVICE", "STATE", "PID", "RESTARTS"), *rows])
             print()
-        if nodes:
-            _print_nodes(nodes)
+        if found:
+            nodes.print_nodes(found)
         if problem:
             complain(problem)
     raise typer.Exit(1 if problem else 0)
@@ -165,17 +161,7 @@ def env(as_json: options.Json = False) -> None:
             print(f"export {name}={shlex.quote(value)}")
 
 
-@node_app.command(name="ls")
-def list_nodes(as_json: options.Json = False) -> None:
-    """List the nodes."""
-    nodes = Client().nodes()
-    if as_json:
-        print_json(_as_dicts(nodes))
-    else:
-        _print_nodes(nodes)
-
-
-@node_app.command(name="add")
+@nodes.app.command(name="add")
 def add_node(
     name: str,
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
@@ -203,27 +189,3 @@ def rotate_key() -> None:
 
     count = operations.rotate_master_key()
     print(f"The master key is new; secrets under it: {count}. Back it up again.", file=sys.stderr)
-
-
-def _as_dicts(nodes: list[Node]) -> list[dict[str, object]]:
-    return [
-        MessageToDict(
-            node, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-        )
-        for node in nodes
-    ]
-
-
-def _print_nodes(nodes: list[Node]) -> None:
-    rows = (
-        (
-            node.name,
-            "connected" if node.connected else "disconnected",
-            node.vcpus,
-            describe_size(node.memory_mib),
-            node.warm_slots,
-            describe_vmm(node.vmm),
-        )
-        for node in nodes
-    )
-    print_table([("NODE", "STATE", "VCPUS", "MEMORY", "WARM", "VMM"), *rows])

@@ -22,13 +22,14 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
 from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 from skerry.v1 import sandbox_pb2 as skerry_dot_v1_dot_sandbox__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15skerry/v1/event.proto\x12\tskerry.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\x1a\x17skerry/v1/sandbox.proto\"\x80\x03\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x04kind\x18\x03 \x01(\x0e\x32\x15.skerry.v1.Event.Kind\x12\x0f\n\x07sandbox\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\'\n\x05state\x18\x06 \x01(\x0e\x32\x18.skerry.v1.Sandbox.State\x12\x30\n\x0eprevious_state\x18\x07 \x01(\x0e\x32\x18.skerry.v1.Sandbox.State\x12\x0f\n\x07\x66\x61ilure\x18\x08 \x01(\t\x12\x12\n\ncheckpoint\x18\t \x01(\t\"w\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x11\n\rKIND_WATCHING\x10\x01\x12\x0e\n\nKIND_STATE\x10\x02\x12\x1a\n\x16KIND_CHECKPOINT_CREATE\x10\x03\x12\x1a\n\x16KIND_CHECKPOINT_DELETE\x10\x04\"K\n\x11ListEventsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07sandbox\x18\x03 \x01(\t\"O\n\x12ListEventsResponse\x12 \n\x06\x65vents\x18\x01 \x03(\x0b\x32\x10.skerry.v1.Event\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"C\n\x12WatchEventsRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x12\n\x05\x61\x66ter\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x08\n\x06_after2\xdc\x01\n\x0c\x45ventService\x12\x63\n\nListEvents\x12\x1c.skerry.v1.ListEventsRequest\x1a\x1d.skerry.v1.ListEventsResponse\"\x18\xe2\x84\x1c\x10\n\x0eGET /v1/events\xe8\x84\x1c\x01\x12g\n\x0bWatchEvents\x12\x1d.skerry.v1.WatchEventsRequest\x1a\x10.skerry.v1.Event\"%\xe2\x84\x1c\x1d\n\x14GET /v1/events:watch*\x05\x61\x66ter\xe8\x84\x1c\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15skerry/v1/event.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\x1a\x17skerry/v1/sandbox.proto\"\xbb\x03\n\x05\x45vent\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x04kind\x18\x03 \x01(\x0e\x32\x15.skerry.v1.Event.Kind\x12\x0f\n\x07sandbox\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\'\n\x05state\x18\x06 \x01(\x0e\x32\x18.skerry.v1.Sandbox.State\x12\x30\n\x0eprevious_state\x18\x07 \x01(\x0e\x32\x18.skerry.v1.Sandbox.State\x12\x0f\n\x07\x66\x61ilure\x18\x08 \x01(\t\x12\x12\n\ncheckpoint\x18\t \x01(\t\x12&\n\x03\x61ge\x18\n \x01(\x0b\x32\x19.google.protobuf.Duration\"\x89\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x11\n\rKIND_WATCHING\x10\x01\x12\x0e\n\nKIND_STATE\x10\x02\x12\x1a\n\x16KIND_CHECKPOINT_CREATE\x10\x03\x12\x1a\n\x16KIND_CHECKPOINT_DELETE\x10\x04\x12\x10\n\x0cKIND_RESTORE\x10\x05\"K\n\x11ListEventsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07sandbox\x18\x03 \x01(\t\"O\n\x12ListEventsResponse\x12 \n\x06\x65vents\x18\x01 \x03(\x0b\x32\x10.skerry.v1.Event\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"C\n\x12WatchEventsRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x12\n\x05\x61\x66ter\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x08\n\x06_after2\xdc\x01\n\x0c\x45ventService\x12\x63\n\nListEvents\x12\x1c.skerry.v1.ListEventsRequest\x1a\x1d.skerry.v1.ListEventsResponse\"\x18\xe2\x84\x1c\x10\n\x0eGET /v1/events\xe8\x84\x1c\x01\x12g\n\x0bWatchEvents\x12\x1d.skerry.v1.WatchEventsRequest\x1a\x10.skerry.v1.Event\"%\xe2\x84\x1c\x1d\n\x14GET /v1/events:watch*\x05\x61\x66ter\xe8\x84\x1c\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,16 +40,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EVENTSERVICE'].methods_by_name['ListEvents']._serialized_options = b'\342\204\034\020\n\016GET /v1/events\350\204\034\001'
   _globals['_EVENTSERVICE'].methods_by_name['WatchEvents']._loaded_options = None
   _globals['_EVENTSERVICE'].methods_by_name['WatchEvents']._serialized_options = b'\342\204\034\035\n\024GET /v1/events:watch*\005after\350\204\034\001'
-  _globals['_EVENT']._serialized_start=139
-  _globals['_EVENT']._serialized_end=523
-  _globals['_EVENT_KIND']._serialized_start=404
-  _globals['_EVENT_KIND']._serialized_end=523
-  _globals['_LISTEVENTSREQUEST']._serialized_start=525
-  _globals['_LISTEVENTSREQUEST']._serialized_end=600
-  _globals['_LISTEVENTSRESPONSE']._serialized_start=602
-  _globals['_LISTEVENTSRESPONSE']._serialized_end=681
-  _globals['_WATCHEVENTSREQUEST']._serialized_start=683
-  _globals['_WATCHEVENTSREQUEST']._serialized_end=750
-  _globals['_EVENTSERVICE']._serialized_start=753
-  _globals['_EVENTSERVICE']._serialized_end=973
+  _globals['_EVENT']._serialized_start=171
+  _globals['_EVENT']._serialized_end=614
+  _globals['_EVENT_KIND']._serialized_start=477
+  _globals['_EVENT_KIND']._serialized_end=614
+  _globals['_LISTEVENTSREQUEST']._serialized_start=616
+  _globals['_LISTEVENTSREQUEST']._serialized_end=691
+  _globals['_LISTEVENTSRESPONSE']._serialized_start=693
+  _globals['_LISTEVENTSRESPONSE']._serialized_end=772
+  _globals['_WATCHEVENTSREQUEST']._serialized_start=774
+  _globals['_WATCHEVENTSREQUEST']._serialized_end=841
+  _globals['_EVENTSERVICE']._serialized_start=844
+  _globals['_EVENTSERVICE']._serialized_end=1064
 # @@protoc_insertion_point(module_scope)

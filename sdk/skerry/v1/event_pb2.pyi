@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
@@ -43,6 +44,8 @@ class Event(_message.Message):
         """A checkpoint became durable."""
         KIND_CHECKPOINT_DELETE: Event._Kind.ValueType  # 4
         """A checkpoint was deleted."""
+        KIND_RESTORE: Event._Kind.ValueType  # 5
+        """A sandbox whose node was lost runs again on another, as it was `age` before this."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
         """What happened."""
@@ -57,6 +60,8 @@ class Event(_message.Message):
     """A checkpoint became durable."""
     KIND_CHECKPOINT_DELETE: Event.Kind.ValueType  # 4
     """A checkpoint was deleted."""
+    KIND_RESTORE: Event.Kind.ValueType  # 5
+    """A sandbox whose node was lost runs again on another, as it was `age` before this."""
 
     SEQUENCE_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
@@ -67,6 +72,7 @@ class Event(_message.Message):
     PREVIOUS_STATE_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
+    AGE_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Counts the project's events, from 1."""
     kind: Global___Event.Kind.ValueType
@@ -87,6 +93,10 @@ class Event(_message.Message):
     def time(self) -> _timestamp_pb2.Timestamp:
         """When it happened."""
 
+    @_builtins.property
+    def age(self) -> _duration_pb2.Duration:
+        """How old the state that was restored is."""
+
     def __init__(
         self,
         *,
@@ -99,10 +109,11 @@ class Event(_message.Message):
         previous_state: _sandbox_pb2.Sandbox.State.ValueType = ...,
         failure: _builtins.str = ...,
         checkpoint: _builtins.str = ...,
+        age: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["age", b"age", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "failure", b"failure", "kind", b"kind", "name", b"name", "previous_state", b"previous_state", "sandbox", b"sandbox", "sequence", b"sequence", "state", b"state", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age", b"age", "checkpoint", b"checkpoint", "failure", b"failure", "kind", b"kind", "name", b"name", "previous_state", b"previous_state", "sandbox", b"sandbox", "sequence", b"sequence", "state", b"state", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from skerry.v1 import node_pb2 as skerry_dot_v1_dot_node__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -26,7 +27,7 @@ if _version_not_supported:
 
 
 class NodeServiceStub:
-    """Shows the machines that run sandboxes.
+    """The machines that run sandboxes.
     """
 
     def __init__(self, channel):
@@ -40,14 +41,74 @@ class NodeServiceStub:
                 request_serializer=skerry_dot_v1_dot_node__pb2.ListNodesRequest.SerializeToString,
                 response_deserializer=skerry_dot_v1_dot_node__pb2.ListNodesResponse.FromString,
                 _registered_method=True)
+        self.GetNode = channel.unary_unary(
+                '/skerry.v1.NodeService/GetNode',
+                request_serializer=skerry_dot_v1_dot_node__pb2.GetNodeRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_node__pb2.Node.FromString,
+                _registered_method=True)
+        self.DrainNode = channel.unary_unary(
+                '/skerry.v1.NodeService/DrainNode',
+                request_serializer=skerry_dot_v1_dot_node__pb2.DrainNodeRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_node__pb2.Drain.FromString,
+                _registered_method=True)
+        self.GetDrain = channel.unary_unary(
+                '/skerry.v1.NodeService/GetDrain',
+                request_serializer=skerry_dot_v1_dot_node__pb2.GetDrainRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_node__pb2.Drain.FromString,
+                _registered_method=True)
+        self.UndrainNode = channel.unary_unary(
+                '/skerry.v1.NodeService/UndrainNode',
+                request_serializer=skerry_dot_v1_dot_node__pb2.UndrainNodeRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_node__pb2.Node.FromString,
+                _registered_method=True)
+        self.DeleteNode = channel.unary_unary(
+                '/skerry.v1.NodeService/DeleteNode',
+                request_serializer=skerry_dot_v1_dot_node__pb2.DeleteNodeRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class NodeServiceServicer:
-    """Shows the machines that run sandboxes.
+    """The machines that run sandboxes.
     """
 
     def ListNodes(self, request, context):
-        """Lists every node that has ever joined, by name.
+        """Lists every node that has joined and was not deleted, by name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetNode(self, request, context):
+        """Returns one node.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainNode(self, request, context):
+        """Gives a node no more sandboxes, and begins to move those that it has. It returns at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetDrain(self, request, context):
+        """Returns how far a node's drain has come.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UndrainNode(self, request, context):
+        """Ends a drain, so that the node is given sandboxes again. What has moved stays where it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteNode(self, request, context):
+        """Takes a node out of the installation. It needs a token to join again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +122,31 @@ def add_NodeServiceServicer_to_server(servicer, server):
                     request_deserializer=skerry_dot_v1_dot_node__pb2.ListNodesRequest.FromString,
                     response_serializer=skerry_dot_v1_dot_node__pb2.ListNodesResponse.SerializeToString,
             ),
+            'GetNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetNode,
+                    request_deserializer=skerry_dot_v1_dot_node__pb2.GetNodeRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_node__pb2.Node.SerializeToString,
+            ),
+            'DrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=skerry_dot_v1_dot_node__pb2.DrainNodeRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_node__pb2.Drain.SerializeToString,
+            ),
+            'GetDrain': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDrain,
+                    request_deserializer=skerry_dot_v1_dot_node__pb2.GetDrainRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_node__pb2.Drain.SerializeToString,
+            ),
+            'UndrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.UndrainNode,
+                    request_deserializer=skerry_dot_v1_dot_node__pb2.UndrainNodeRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_node__pb2.Node.SerializeToString,
+            ),
+            'DeleteNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteNode,
+                    request_deserializer=skerry_dot_v1_dot_node__pb2.DeleteNodeRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'skerry.v1.NodeService', rpc_method_handlers)
@@ -70,7 +156,7 @@ def add_NodeServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class NodeService:
-    """Shows the machines that run sandboxes.
+    """The machines that run sandboxes.
     """
 
     @staticmethod
@@ -90,6 +176,141 @@ class NodeService:
             '/skerry.v1.NodeService/ListNodes',
             skerry_dot_v1_dot_node__pb2.ListNodesRequest.SerializeToString,
             skerry_dot_v1_dot_node__pb2.ListNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.NodeService/GetNode',
+            skerry_dot_v1_dot_node__pb2.GetNodeRequest.SerializeToString,
+            skerry_dot_v1_dot_node__pb2.Node.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.NodeService/DrainNode',
+            skerry_dot_v1_dot_node__pb2.DrainNodeRequest.SerializeToString,
+            skerry_dot_v1_dot_node__pb2.Drain.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDrain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.NodeService/GetDrain',
+            skerry_dot_v1_dot_node__pb2.GetDrainRequest.SerializeToString,
+            skerry_dot_v1_dot_node__pb2.Drain.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UndrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.NodeService/UndrainNode',
+            skerry_dot_v1_dot_node__pb2.UndrainNodeRequest.SerializeToString,
+            skerry_dot_v1_dot_node__pb2.Node.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.NodeService/DeleteNode',
+            skerry_dot_v1_dot_node__pb2.DeleteNodeRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
 from skerry.v1 import node_pb2 as _node_pb2
 import abc as _abc_1
@@ -27,25 +28,45 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class NodeServiceStub:
-    """Shows the machines that run sandboxes."""
+    """The machines that run sandboxes."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> NodeServiceAsyncStub: ...
     ListNodes: _grpc.UnaryUnaryMultiCallable[_node_pb2.ListNodesRequest, _node_pb2.ListNodesResponse]
-    """Lists every node that has ever joined, by name."""
+    """Lists every node that has joined and was not deleted, by name."""
+    GetNode: _grpc.UnaryUnaryMultiCallable[_node_pb2.GetNodeRequest, _node_pb2.Node]
+    """Returns one node."""
+    DrainNode: _grpc.UnaryUnaryMultiCallable[_node_pb2.DrainNodeRequest, _node_pb2.Drain]
+    """Gives a node no more sandboxes, and begins to move those that it has. It returns at once."""
+    GetDrain: _grpc.UnaryUnaryMultiCallable[_node_pb2.GetDrainRequest, _node_pb2.Drain]
+    """Returns how far a node's drain has come."""
+    UndrainNode: _grpc.UnaryUnaryMultiCallable[_node_pb2.UndrainNodeRequest, _node_pb2.Node]
+    """Ends a drain, so that the node is given sandboxes again. What has moved stays where it is."""
+    DeleteNode: _grpc.UnaryUnaryMultiCallable[_node_pb2.DeleteNodeRequest, _empty_pb2.Empty]
+    """Takes a node out of the installation. It needs a token to join again."""
 
 @_typing.type_check_only
 class NodeServiceAsyncStub(NodeServiceStub):
-    """Shows the machines that run sandboxes."""
+    """The machines that run sandboxes."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListNodes: _aio.UnaryUnaryMultiCallable[_node_pb2.ListNodesRequest, _node_pb2.ListNodesResponse]  # type: ignore[assignment]
-    """Lists every node that has ever joined, by name."""
+    """Lists every node that has joined and was not deleted, by name."""
+    GetNode: _aio.UnaryUnaryMultiCallable[_node_pb2.GetNodeRequest, _node_pb2.Node]  # type: ignore[assignment]
+    """Returns one node."""
+    DrainNode: _aio.UnaryUnaryMultiCallable[_node_pb2.DrainNodeRequest, _node_pb2.Drain]  # type: ignore[assignment]
+    """Gives a node no more sandboxes, and begins to move those that it has. It returns at once."""
+    GetDrain: _aio.UnaryUnaryMultiCallable[_node_pb2.GetDrainRequest, _node_pb2.Drain]  # type: ignore[assignment]
+    """Returns how far a node's drain has come."""
+    UndrainNode: _aio.UnaryUnaryMultiCallable[_node_pb2.UndrainNodeRequest, _node_pb2.Node]  # type: ignore[assignment]
+    """Ends a drain, so that the node is given sandboxes again. What has moved stays where it is."""
+    DeleteNode: _aio.UnaryUnaryMultiCallable[_node_pb2.DeleteNodeRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Takes a node out of the installation. It needs a token to join again."""
 
 class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Shows the machines that run sandboxes."""
+    """The machines that run sandboxes."""
 
     @_abc_1.abstractmethod
     def ListNodes(
@@ -53,6 +74,46 @@ class NodeServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _node_pb2.ListNodesRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_node_pb2.ListNodesResponse, _abc.Awaitable[_node_pb2.ListNodesResponse]]:
-        """Lists every node that has ever joined, by name."""
+        """Lists every node that has joined and was not deleted, by name."""
+
+    @_abc_1.abstractmethod
+    def GetNode(
+        self,
+        request: _node_pb2.GetNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.Node, _abc.Awaitable[_node_pb2.Node]]:
+        """Returns one node."""
+
+    @_abc_1.abstractmethod
+    def DrainNode(
+        self,
+        request: _node_pb2.DrainNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.Drain, _abc.Awaitable[_node_pb2.Drain]]:
+        """Gives a node no more sandboxes, and begins to move those that it has. It returns at once."""
+
+    @_abc_1.abstractmethod
+    def GetDrain(
+        self,
+        request: _node_pb2.GetDrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.Drain, _abc.Awaitable[_node_pb2.Drain]]:
+        """Returns how far a node's drain has come."""
+
+    @_abc_1.abstractmethod
+    def UndrainNode(
+        self,
+        request: _node_pb2.UndrainNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_node_pb2.Node, _abc.Awaitable[_node_pb2.Node]]:
+        """Ends a drain, so that the node is given sandboxes again. What has moved stays where it is."""
+
+    @_abc_1.abstractmethod
+    def DeleteNode(
+        self,
+        request: _node_pb2.DeleteNodeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Takes a node out of the installation. It needs a token to join again."""
 
 def add_NodeServiceServicer_to_server(servicer: NodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -41,7 +41,7 @@ class Sandbox(_message.Message):
         STATE_RUNNING: Sandbox._State.ValueType  # 2
         """Able to run commands."""
         STATE_FAILED: Sandbox._State.ValueType  # 3
-        """Its VM has ended unasked. Its disk is kept until it is deleted."""
+        """Its VM has ended unasked, or its node is lost. Its disk is kept until it is deleted."""
         STATE_DELETING: Sandbox._State.ValueType  # 4
         """Being removed from its node."""
         STATE_DELETED: Sandbox._State.ValueType  # 5
@@ -51,7 +51,7 @@ class Sandbox(_message.Message):
         STATE_SUSPENDED: Sandbox._State.ValueType  # 7
         """Durable in the object store, with no VM."""
         STATE_RESUMING: Sandbox._State.ValueType  # 8
-        """Getting a new VM, for a resume, a rollback or a reboot."""
+        """Getting a new VM, for a resume, a rollback, a reboot or a move to another node."""
 
     class State(_State, metaclass=_StateEnumTypeWrapper):
         """Where a sandbox is in its life."""
@@ -63,7 +63,7 @@ class Sandbox(_message.Message):
     STATE_RUNNING: Sandbox.State.ValueType  # 2
     """Able to run commands."""
     STATE_FAILED: Sandbox.State.ValueType  # 3
-    """Its VM has ended unasked. Its disk is kept until it is deleted."""
+    """Its VM has ended unasked, or its node is lost. Its disk is kept until it is deleted."""
     STATE_DELETING: Sandbox.State.ValueType  # 4
     """Being removed from its node."""
     STATE_DELETED: Sandbox.State.ValueType  # 5
@@ -73,7 +73,7 @@ class Sandbox(_message.Message):
     STATE_SUSPENDED: Sandbox.State.ValueType  # 7
     """Durable in the object store, with no VM."""
     STATE_RESUMING: Sandbox.State.ValueType  # 8
-    """Getting a new VM, for a resume, a rollback or a reboot."""
+    """Getting a new VM, for a resume, a rollback, a reboot or a move to another node."""
 
     @_typing.final
     class EnvEntry(_message.Message):
@@ -164,6 +164,7 @@ class Sandbox(_message.Message):
     ANNOTATIONS_FIELD_NUMBER: _builtins.int
     STATE_TIME_FIELD_NUMBER: _builtins.int
     IS_DISK_ONLY_FIELD_NUMBER: _builtins.int
+    RESTORE_IF_LOST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Output only. Starts with `sbx-`, and is also the guest's hostname."""
     name: _builtins.str
@@ -204,6 +205,10 @@ class Sandbox(_message.Message):
     """Output only. The id of the template's version. It is empty for `base`."""
     is_disk_only: _builtins.bool
     """Output only. It is suspended without its memory, so a resume is a boot."""
+    restore_if_lost: _builtins.bool
+    """If its node is lost, it starts again on another from its latest checkpoint. So that two copies
+    never act at once, it can reach nothing while its node is out of touch with the control side.
+    """
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Environment variables for every command. The guest can read them, so they are not for secrets."""
@@ -284,10 +289,11 @@ class Sandbox(_message.Message):
         annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         state_time: _timestamp_pb2.Timestamp | None = ...,
         is_disk_only: _builtins.bool = ...,
+        restore_if_lost: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "deadline", b"deadline", "idle", b"idle", "ingress", b"ingress", "policy", b"policy", "schedule", b"schedule", "state_time", b"state_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "checkpoint", b"checkpoint", "create_time", b"create_time", "cwd", b"cwd", "deadline", b"deadline", "disk_mib", b"disk_mib", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "idle", b"idle", "ingress", b"ingress", "is_disk_only", b"is_disk_only", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "parent", b"parent", "policy", b"policy", "schedule", b"schedule", "secrets", b"secrets", "state", b"state", "state_time", b"state_time", "template", b"template", "template_version", b"template_version", "user", b"user", "vcpus", b"vcpus", "vmm", b"vmm", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "checkpoint", b"checkpoint", "create_time", b"create_time", "cwd", b"cwd", "deadline", b"deadline", "disk_mib", b"disk_mib", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "idle", b"idle", "ingress", b"ingress", "is_disk_only", b"is_disk_only", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "parent", b"parent", "policy", b"policy", "restore_if_lost", b"restore_if_lost", "schedule", b"schedule", "secrets", b"secrets", "state", b"state", "state_time", b"state_time", "template", b"template", "template_version", b"template_version", "user", b"user", "vcpus", b"vcpus", "vmm", b"vmm", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

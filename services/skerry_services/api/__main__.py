@@ -11,7 +11,6 @@ from skerry.internal.v1.credential_pb2_grpc import CredentialServiceStub
 from skerry.v1 import (
     audit_pb2_grpc,
     checkpoint_pb2_grpc,
-    node_pb2_grpc,
     sandbox_pb2_grpc,
     secret_pb2_grpc,
 )
@@ -22,6 +21,7 @@ from skerry_services.api import (
     builds,
     event_servicer,
     http,
+    node_servicer,
     preview_servicer,
     previews,
     template_servicer,
@@ -34,7 +34,7 @@ from skerry_services.api.intents import Intents
 from skerry_services.api.parts import Parts
 from skerry_services.api.relay import Relay
 from skerry_services.api.secret_servicer import SecretServicer
-from skerry_services.api.servicer import NodeServicer, SandboxServicer
+from skerry_services.api.servicer import SandboxServicer
 from skerry_services.api.tokens import TokenKey
 from skerry_store.database import open_database
 
@@ -50,13 +50,13 @@ def register(parts: Parts, server: grpc.aio.Server) -> None:
     secrets = SecretServicer(database, intents, parts.credential)
     secret_pb2_grpc.add_SecretServiceServicer_to_server(secrets, server)
     audit_pb2_grpc.add_AuditServiceServicer_to_server(AuditServicer(database), server)
-    node_pb2_grpc.add_NodeServiceServicer_to_server(NodeServicer(database), server)
     for module in (
         template_servicer,
         volume_servicer,
         preview_servicer,
         event_servicer,
         access_servicer,
+        node_servicer,
     ):
         module.register(parts, server)
     server.add_generic_rpc_handlers(

@@ -12,6 +12,7 @@ from skerry.internal.v1.controller_pb2 import (
     DeclineSlotRequest,
     OfferSlotRequest,
     OfferSlotResponse,
+    ReconcileNodesRequest,
     ReconcileSandboxRequest,
     RenewSlotsRequest,
     SlotKind,
@@ -185,6 +186,10 @@ class Intents:
     async def settle(self, id: str) -> None:
         """Returns when whatever is being done to the sandbox is over."""
         await self._reconcile(id)
+
+    async def reconcile_nodes(self) -> None:
+        """If the controller is not there to hear, it reads its orders when it is back."""
+        await self._mention(self._controller.ReconcileNodes, ReconcileNodesRequest())
 
     async def collect_garbage(self) -> None:
         """If the controller is not there to hear, it collects when it is back."""

@@ -47,6 +47,7 @@ def to_spec(sandbox: sandbox_pb2.Sandbox, profiles: Profiles) -> Spec:
         user=sandbox.user,
         cwd=sandbox.cwd,
         template_version=None,
+        restore_if_lost=sandbox.restore_if_lost,
         timers=Timers(**timers[0], **timers[1], **timers[2]),
         **to_chosen(sandbox, CHANGEABLE, profiles),
     )

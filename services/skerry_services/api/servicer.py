@@ -9,8 +9,8 @@ from opentelemetry import metrics, trace
 from skerry import limits
 from skerry.errors import AbortedError, InvalidArgumentError, NotFoundError, SkerryError, quoted
 from skerry.internal.v1.credential_pb2 import CopySecretsRequest
-from skerry.v1 import node_pb2, node_pb2_grpc, sandbox_pb2_grpc
 from skerry.v1 import sandbox_pb2 as pb
+from skerry.v1 import sandbox_pb2_grpc
 from skerry.v1.trace_pb2 import Trace
 from skerry_common import ids, telemetry
 from skerry_common.calling import call
@@ -24,8 +24,7 @@ from skerry_services.api.describing import for_a_token, to_message
 from skerry_services.api.intents import Change
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
-from skerry_store import nodes, receipts, sandboxes, traces
-from skerry_store.database import Database
+from skerry_store import receipts, sandboxes, traces
 from skerry_store.lifecycle import State, Verb
 from skerry_store.operations import Arguments
 from skerry_store.sandboxes import Heads, Spec
@@ -265,16 +264,3 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
             await traces.save(self._database, id, telemetry.gathered().SerializeToString())
         finally:
             del self._saving_traces[id]
-
-
-class NodeServicer(node_pb2_grpc.NodeServiceServicer):
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
-    async def ListNodes(
-        self, request: node_pb2.ListNodesRequest, context: Context
-    ) -> node_pb2.ListNodesResponse:
-        page = Page(request.page_size, request.page_token, "nodes")
-        found = await nodes.page(self._database, page.after, page.fetch)
-        items, token = page.cut(found, lambda node: node.name)
-        return node_pb2.ListNodesResponse(nodes=items, next_page_token=token)

@@ -20,10 +20,10 @@ async def main(service: serving.Service) -> None:
     layout, settings = service.layout, service.settings
     url = settings.database_url or ""
     database = await service.resources.enter_async_context(open_database(url))
-    watch_lead = await service.resources.enter_async_context(leading(url))
+    lead = await service.resources.enter_async_context(leading(url))
     await nodes.mark_all_disconnected(database)
     objects = Objects(settings)
-    reconciler = Reconciler(database, objects)
+    reconciler = Reconciler(database, objects, lead)
 
     def vet_local(hello: Hello, context: Context) -> None:
         hello.node.name, hello.dataplane_address = tls.LOCAL_NODE, layout.address("guests")
@@ -45,7 +45,10 @@ async def main(service: serving.Service) -> None:
     )
     await service.ready()
     await asyncio.gather(
-        watch_lead(),
+        lead.watch(),
+        reconciler.roster.keep_watch(),
+        reconciler.drains.keep_following_orders(),
+        reconciler.keep_restoring(),
         reconciler.repair(),
         reconciler.keep_time(),
         reconciler.offers.keep_counts_recorded(),

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+import time
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import NoReturn
 
@@ -13,30 +14,40 @@ from skerry_common.calling import START_SECONDS
 from skerry_store.database import connect
 
 _LOCK = 0x536B_6572_7279_02
-_CHECK_SECONDS = 2
-_SILENCE_SECONDS = 20
+_CHECK_SECONDS = 1
+# PostgreSQL takes the lock from a leader that is frozen or cut off for so long.
+_SILENCE_SECONDS = 15
 
 _log = logging.getLogger(__name__)
 
 
-@asynccontextmanager
-async def leading(url: str) -> AsyncIterator[Callable[[], Awaitable[NoReturn]]]:
-    """Yields a watch that raises once the lock may have passed to another controller."""
-    connection = await connect(url, START_SECONDS)
+class Lead:
+    def __init__(self, connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+        self._connection = connection
+        # By the monotonic clock. No other controller had taken over by then.
+        self.confirmed_time = time.monotonic()
 
-    async def watch() -> NoReturn:
+    async def watch(self) -> NoReturn:
+        """Raises once the lock may have passed to another controller."""
         with suppress(
             OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError
         ):
             while True:
+                asked_time = time.monotonic()
+                await self._connection.execute("SELECT", timeout=_SILENCE_SECONDS)
+                self.confirmed_time = asked_time
                 await asyncio.sleep(_CHECK_SECONDS)
-                await connection.execute("SELECT", timeout=_SILENCE_SECONDS)
         raise UnavailableError("the controller lost its connection to PostgreSQL, and so its lead")
 
+
+@asynccontextmanager
+async def leading(url: str) -> AsyncIterator[Lead]:
+    connection = await connect(url, START_SECONDS)
     try:
+        await connection.execute(f"SET idle_session_timeout = '{_SILENCE_SECONDS}s'")
         if not await connection.fetchval("SELECT pg_try_advisory_lock($1)", _LOCK):
             _log.warning("another controller is using this database; waiting for it to stop")
             await connection.execute("SELECT pg_advisory_lock($1)", _LOCK)
-        yield watch
+        yield Lead(connection)
     finally:
         connection.terminate()

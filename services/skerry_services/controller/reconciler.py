@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -16,19 +16,22 @@ from tenacity import (
     wait_fixed,
 )
 
-from skerry.errors import SkerryError, UnavailableError, from_parts, printable
-from skerry.internal.v1 import controller_pb2 as pb
+from skerry.errors import SkerryError, UnavailableError
 from skerry.v1.sandbox_pb2 import Deadline
 from skerry_common import telemetry
-from skerry_common.tasks import KeyedLock, all_settled, in_background
-from skerry_services.controller import resync
+from skerry_common.calling import MOVED
+from skerry_common.tasks import KeyedLock, in_background
 from skerry_services.controller.collector import Collector
-from skerry_services.controller.fleet import Fleet, NodeLostError, Session, is_away, is_passing
+from skerry_services.controller.drains import Drains
+from skerry_services.controller.fleet import Fleet, NodeLostError, is_away, is_passing
+from skerry_services.controller.leadership import Lead
 from skerry_services.controller.objects import Objects
 from skerry_services.controller.offers import Offers
+from skerry_services.controller.relocation import Move, Restore
+from skerry_services.controller.roster import Roster, remove_from
 from skerry_services.controller.starter import Starter
 from skerry_services.controller.steps import Steps
-from skerry_store import alarms, nodes, operations, sandboxes
+from skerry_store import alarms, operations, sandboxes, stranded
 from skerry_store.database import Database
 from skerry_store.lifecycle import HAS_VM, State, Verb
 from skerry_store.operations import Arguments
@@ -37,11 +40,13 @@ from skerry_store.timers import Alarm, Chore, next_alarm
 
 _REPAIR_INTERVAL_SECONDS = 2
 _TIMER_INTERVAL_SECONDS = 0.5
+_RESTORE_INTERVAL_SECONDS = 1
+_RESTORE_REST_SECONDS = 10
 _BATCH = 100
-_LEAVING_SECONDS = 60
 # After a timer's operation has failed.
 _SNOOZE = timedelta(seconds=30)
 _VERBS = {Chore.PAUSE: Verb.PAUSE, Chore.SUSPEND: Verb.SUSPEND, Chore.DELETE: Verb.EXPIRE}
+_STEPS: dict[Verb, type[Steps]] = {Verb.MOVE: Move, Verb.RESTORE: Restore}
 
 _log = logging.getLogger(__name__)
 _once_more_if_node_lost = retry(
@@ -50,15 +55,16 @@ _once_more_if_node_lost = retry(
 
 
 class Reconciler:
-    def __init__(self, database: Database, objects: Objects) -> None:
+    def __init__(self, database: Database, objects: Objects, lead: Lead) -> None:
         self._database = database
         self._objects = objects
         self._fleet = Fleet()
         self._starter = Starter(database, self._fleet, objects)
         self.collector = Collector(database, objects, self._fleet)
         self.offers = Offers(database, self._fleet, objects)
+        self.drains = Drains(database, self._fleet, self.reconcile)
+        self.roster = Roster(database, self._fleet, lead, self._note_arrival)
         self._turn = KeyedLock()
-        self._node_turn = KeyedLock()
 
     async def reconcile(self, id: str) -> None:
         """How each thing ended is left in its row, so every caller that waited learns the same."""
@@ -84,74 +90,22 @@ class Reconciler:
             lambda: alarms.due(self._database, 10 * _BATCH), self._ring, _TIMER_INTERVAL_SECONDS
         )
 
-    async def see_off(self, node: str) -> None:
-        """Suspends all that the node runs. If one fails, the node stays, and gets work again."""
-        session = await self._fleet.session(node)
-        session.is_leaving = True
+    async def keep_restoring(self) -> None:
+        async def restorable() -> list[str]:
+            if not self.roster.liveness.may_restore(time.monotonic()):
+                return []
+            return await stranded.restorable(self._database, _RESTORE_REST_SECONDS, _BATCH)
 
-        async def suspend(id: str) -> None:
-            operation = await operations.submit(self._database, id, Verb.SUSPEND, Arguments())
-            await self.reconcile(id)
-            failure = (await operations.get(self._database, operation.id)).failure
-            if failure and (await sandboxes.get(self._database, id)).state in HAS_VM:
-                code, reason, cause = failure
-                raise from_parts(code, reason, f"sandbox {id} was not suspended: {cause}")
+        async def restore(id: str) -> None:
+            async with self._turn(id):
+                await operations.submit(self._database, id, Verb.RESTORE, Arguments())
+                await self._work_through(id)
 
-        try:
-            awake = HAS_VM | {State.CREATING, State.RESUMING}
-            while left := [
-                s for s in await sandboxes.on_node(self._database, node) if s.state in awake
-            ]:
-                await all_settled(*(suspend(sandbox.id) for sandbox in left))
-        except BaseException:
-            session.is_leaving = False
-            raise
-        # Whoever was stopping it may have been stopped in turn.
-        asyncio.get_running_loop().call_later(
-            _LEAVING_SECONDS, setattr, session, "is_leaving", False
-        )
+        await self._keep_visiting(restorable, restore, _RESTORE_INTERVAL_SECONDS)
 
-    async def admit(self, hello: pb.Hello) -> Session:
-        """Brings the records in line with a node's hello, before it is given any work."""
-        name = hello.node.name
-        async with self._node_turn(name):
-            # An earlier stream from this node may not have been seen to die yet.
-            self._fleet.drop(name)
-            session = Session(hello, self._fleet.note_more_room)
-            recorded = await sandboxes.on_node(self._database, name)
-            differences = resync.compare(recorded, hello.sandboxes)
-            for sandbox, failure in differences.died:
-                await sandboxes.mark_died(
-                    self._database, sandbox.id, name, sandbox.generation, printable(failure)
-                )
-            for report in hello.sandboxes:
-                if not report.failure:
-                    session.reserve(report.sandbox_id, report.memory_mib)
-            await nodes.mark_connected(self._database, hello.node, hello.dataplane_address)
-            self._fleet.add(session)
-        for id in differences.stale:
-            in_background(_remove_from(session, id))
+    def _note_arrival(self, node: str) -> None:
+        self.drains.forget_stop(node)
         self.collector.run_soon()
-        _log.info("node %s joined with %d sandboxes", name, len(hello.sandboxes))
-        return session
-
-    async def dismiss(self, session: Session) -> None:
-        name = session.node.name
-        async with self._node_turn(name):
-            if self._fleet.get(name) is session:
-                _log.warning("node %s left", name)
-                self._fleet.drop(name)
-                # Without its database the controller ends, and the next one corrects the record.
-                with suppress(UnavailableError):
-                    await nodes.mark_disconnected(self._database, name)
-
-    async def note(self, session: Session, report: pb.SandboxReport) -> None:
-        if report.failure:
-            id, failure = report.sandbox_id, printable(report.failure)
-            session.release(id)
-            await sandboxes.mark_died(
-                self._database, id, session.node.name, report.generation, failure
-            )
 
     async def _keep_visiting(
         self,
@@ -181,11 +135,12 @@ class Reconciler:
             sandbox = await sandboxes.get(self._database, id)
             operation = await operations.next_for(self._database, id)
             if sandbox.state == State.SUSPENDED and sandbox.is_resident:
-                await self._remove(sandbox, "it was suspended")
+                is_moving = operation and operation.arguments.target
+                await self._remove(sandbox, MOVED if is_moving else "it was suspended")
                 await sandboxes.mark_released(self._database, id)
             elif operation:
                 parts = self._database, self._fleet, self._objects, self._starter
-                await Steps(*parts, sandbox, operation).run()
+                await _STEPS.get(operation.verb, Steps)(*parts, sandbox, operation).run()
                 self.collector.run_soon()
             else:
                 break
@@ -247,13 +202,10 @@ class Reconciler:
             )
 
     async def _remove(self, sandbox: Sandbox, cause: str) -> None:
+        if sandbox.is_stranded and await stranded.mark_given_up(self._database, sandbox.id):
+            return
         if sandbox.node and sandbox.is_resident:
-            await _remove_from(await self._fleet.session(sandbox.node), sandbox.id, cause)
-
-
-async def _remove_from(session: Session, id: str, cause: str = "") -> None:
-    await session.send(pb.Command(remove=pb.RemoveSandbox(sandbox_id=id, cause=cause)))
-    session.release(id)
+            await remove_from(await self._fleet.session(sandbox.node), sandbox.id, cause)
 
 
 def _operation_for(alarm: Alarm, sandbox: Sandbox) -> tuple[Verb, Arguments]:

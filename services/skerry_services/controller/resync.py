@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from skerry.internal.v1.controller_pb2 import SandboxReport
-from skerry_store.lifecycle import HAS_VM
+from skerry_store.lifecycle import HAS_VM, State
 from skerry_store.sandboxes import Sandbox
 
 LOST = "its node no longer has it"
@@ -16,6 +16,15 @@ class Differences:
     died: list[tuple[Sandbox, str]] = field(default_factory=list)
     # Copies on the node that no record wants there.
     stale: list[str] = field(default_factory=list)
+    # VMs of sandboxes that have failed, whose disks are still wanted.
+    unwanted: list[str] = field(default_factory=list)
+
+
+def failure_of(generation: int, report: SandboxReport | None) -> str:
+    """Nothing, if the node has that placement's VM."""
+    if report and report.failure:
+        return report.failure
+    return "" if report and report.generation == generation else LOST
 
 
 def compare(recorded: Iterable[Sandbox], reported: Iterable[SandboxReport]) -> Differences:
@@ -23,11 +32,10 @@ def compare(recorded: Iterable[Sandbox], reported: Iterable[SandboxReport]) -> D
     differences = Differences()
     for sandbox in recorded:
         report = reports.pop(sandbox.id, None)
-        if sandbox.state not in HAS_VM:
-            continue  # Failed already, or about to be started or removed in any case.
-        if report and report.failure:
-            differences.died.append((sandbox, report.failure))
-        elif not report or report.generation != sandbox.generation:
-            differences.died.append((sandbox, LOST))
+        # In any other state, it is about to be started or removed in any case.
+        if sandbox.state in HAS_VM and (failure := failure_of(sandbox.generation, report)):
+            differences.died.append((sandbox, failure))
+        elif sandbox.state == State.FAILED and report and not report.failure:
+            differences.unwanted.append(sandbox.id)
     differences.stale.extend(reports)
     return differences

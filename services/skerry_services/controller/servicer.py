@@ -38,6 +38,10 @@ class ControllerServicer(controller_pb2_grpc.ControllerServiceServicer):
         await self._reconciler.reconcile(request.sandbox_id)
         return Empty()
 
+    async def ReconcileNodes(self, request: pb.ReconcileNodesRequest, context: Context) -> Empty:
+        await self._reconciler.drains.follow_orders()
+        return Empty()
+
     async def CollectGarbage(self, request: pb.CollectGarbageRequest, context: Context) -> Empty:
         self._reconciler.collector.run_soon()
         return Empty()
@@ -69,7 +73,7 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
     ) -> AsyncIterator[pb.JoinResponse]:
         hello = (await anext(request_iterator, pb.JoinRequest())).hello
         self._vet(hello, context)
-        session = await self._reconciler.admit(hello)
+        session = await self._reconciler.roster.admit(hello)
         listener = in_background(self._listen(session, request_iterator))
         try:
             yield pb.JoinResponse(welcome=Empty())
@@ -77,11 +81,11 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
                 yield pb.JoinResponse(command=command)
         finally:
             listener.cancel()
-            await asyncio.shield(in_background(self._reconciler.dismiss(session)))
+            await asyncio.shield(in_background(self._reconciler.roster.dismiss(session)))
 
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> Empty:
         node = tls.peer_name(context).removesuffix(tls.node_name(""))
-        await self._reconciler.see_off(node or tls.LOCAL_NODE)
+        await self._reconciler.drains.see_off(node or tls.LOCAL_NODE)
         return Empty()
 
     async def _listen(self, session: Session, messages: AsyncIterator[pb.JoinRequest]) -> None:
@@ -92,7 +96,9 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
                     case "result":
                         session.deliver(message.result)
                     case "report":
-                        await self._reconciler.note(session, message.report)
+                        await self._reconciler.roster.note(session, message.report)
+                    case "heartbeat":
+                        self._reconciler.roster.answer(session, message.heartbeat)
                     case "slot_ready":
                         session.slots[message.slot_ready.id] = message.slot_ready
                     case "slot_gone":

@@ -46,7 +46,7 @@ class Starter:
     async def _choose_now(self, sandbox: Sandbox, spec: Spec, heads: Heads | None) -> Session:
         source = heads and heads.disk_snapshot
         snapshot = await snapshots.get(self._database, source) if source else None
-        if sandbox.is_resident and sandbox.node:
+        if sandbox.is_pinned and sandbox.node:
             sessions = {sandbox.node: await self._fleet.session(sandbox.node)}
         else:
             sessions = await self._fleet.sessions()
@@ -114,6 +114,7 @@ class Starter:
         egress = Egress(
             version=sandbox.egress_version,
             policy=spec.policy,
+            needs_lease=spec.restore_if_lost,
             secrets=dict.fromkeys([*spec.secrets, *(secret.place.name for secret in granted)]),
         )
         placeholders = {

@@ -18,9 +18,9 @@ from skerry_common.layout import SNAPSHOT_PREFIX
 from skerry_services.controller.fleet import Fleet, Session, is_passing
 from skerry_services.controller.objects import Objects
 from skerry_services.controller.starter import Starter
-from skerry_store import alarms, checkpoints, lifecycle, operations, sandboxes, snapshots
+from skerry_store import alarms, checkpoints, lifecycle, operations, sandboxes, snapshots, stranded
 from skerry_store.database import Database
-from skerry_store.lifecycle import HAS_VM, State
+from skerry_store.lifecycle import HAS_VM, State, Verb
 from skerry_store.operations import Operation
 from skerry_store.sandboxes import Heads, Sandbox, Spec
 from skerry_store.snapshots import Snapshot
@@ -52,7 +52,9 @@ class Steps:
         """Raises only if the operation is left to be run again."""
         sandbox, verb = self._sandbox, self._operation.verb
         try:
-            if lifecycle.has_work(verb, sandbox.state, sandbox.id):
+            if sandbox.is_stranded and (self._has_begun or self._needs_its_node):
+                await self._give_up()
+            elif lifecycle.has_work(verb, sandbox.state, sandbox.id):
                 await getattr(self, f"_{verb}")()
             else:
                 await operations.mark_done(self._database, self._operation.id)
@@ -77,16 +79,11 @@ class Steps:
             await self._flush(is_needed=not self._has_begun)
         if not await self._hold():
             return
-        try:
-            async with self._capturing(disk_only) as (transaction, _):
-                if disk_only:
-                    await sandboxes.mark_memory_dropped(transaction, self._sandbox.id)
-                await sandboxes.mark_suspended(transaction, self._sandbox)
-                await self._mark_done(transaction)
-        except errors.SkerryError as error:
-            if not is_passing(error) and self._sandbox.state == State.RUNNING:
-                await self._send(pb.Command(unpause=pb.UnpauseSandbox(sandbox_id=self._sandbox.id)))
-            raise
+        async with self._stopping(disk_only) as transaction:
+            if disk_only:
+                await sandboxes.mark_memory_dropped(transaction, self._sandbox.id)
+            await sandboxes.mark_suspended(transaction, self._sandbox)
+            await self._mark_done(transaction)
 
     async def _expire(self) -> None:
         if self._sandbox.state not in HAS_VM or await self._hold():
@@ -197,7 +194,35 @@ class Steps:
     @property
     def _was_suspended(self) -> bool:
         """When this operation began, which on a second run its state no longer says."""
-        return self._sandbox.state == State.SUSPENDED or self._asked.was_suspended
+        return self._sandbox.is_stored or self._asked.was_suspended
+
+    @property
+    def _needs_its_node(self) -> bool:
+        verb = self._operation.verb
+        return not (self._operation.snapshot_id or verb in (Verb.EXPIRE, Verb.RESTORE))
+
+    async def _give_up(self) -> None:
+        """Its node was lost before this could begin, or in the middle of it."""
+        sandbox, node = self._sandbox, self._sandbox.node or ""
+        error = errors.FailedPreconditionError(
+            f"the {self._operation.verb} of sandbox {sandbox.id} cannot be done, as "
+            f"{stranded.cause(node)}; roll it back to a checkpoint, or wait for the node",
+            "NODE_LOST",
+        )
+        async with self._database.transaction() as transaction:
+            if sandbox.state == State.RESUMING:
+                await self._mark_not_started(transaction, sandbox, stranded.cause(node))
+            await operations.mark_failed(transaction, self._operation.id, error)
+
+    async def _mark_not_started(self, transaction: Database, sandbox: Sandbox, cause: str) -> None:
+        if self._was_suspended:
+            await sandboxes.mark_suspended(transaction, sandbox, again=True)
+        else:
+            placement = sandbox.node or "", sandbox.generation
+            await sandboxes.mark_died(transaction, sandbox.id, *placement, cause)
+
+    async def _choose(self, sandbox: Sandbox, spec: Spec, heads: Heads | None) -> Session:
+        return await self._starter.choose(sandbox, spec, heads)
 
     async def _start_from(self, snapshot_id: str) -> tuple[Spec, Heads]:
         snapshot = await snapshots.get(self._database, snapshot_id)
@@ -210,10 +235,9 @@ class Steps:
         sandbox, was_suspended = self._sandbox, self._was_suspended
         if sandbox.state != State.RESUMING:
             if heads and heads.disk_snapshot:
-                await self._starter.fetch(
-                    await self._starter.choose(sandbox, spec, heads), heads.disk_snapshot
-                )
-            session = await self._starter.choose(sandbox, spec, heads)
+                likely = await self._choose(sandbox, spec, heads)
+                await self._starter.fetch(likely, heads.disk_snapshot)
+            session = await self._choose(sandbox, spec, heads)
             session.reserve(sandbox.id, spec.memory_mib)
             async with self._database.transaction() as transaction:
                 await self._claim(transaction, was_suspended)
@@ -229,11 +253,7 @@ class Steps:
         except errors.SkerryError as error:
             if not is_passing(error):
                 async with self._database.transaction() as transaction:
-                    if was_suspended:
-                        await sandboxes.mark_suspended(transaction, sandbox, again=True)
-                    else:
-                        placement = sandbox.node or "", sandbox.generation
-                        await sandboxes.mark_died(transaction, sandbox.id, *placement, str(error))
+                    await self._mark_not_started(transaction, sandbox, str(error))
                     await operations.mark_failed(transaction, self._operation.id, error)
             raise
         async with self._finishing() as transaction:
@@ -287,7 +307,7 @@ class Steps:
         sandbox = self._sandbox
         if (sandbox.state == State.FAILED or sandbox.is_disk_only) and not disk_only:
             raise lifecycle.refusal("a snapshot of its memory", sandbox.state, sandbox.id)
-        if sandbox.state == State.SUSPENDED:
+        if sandbox.is_stored:
             async with self._database.transaction() as transaction:
                 await self._claim(transaction)
                 yield (
@@ -299,6 +319,17 @@ class Steps:
         else:
             async with self._capturing(disk_only) as captured:
                 yield captured
+
+    @asynccontextmanager
+    async def _stopping(self, disk_only: bool) -> AsyncIterator[Database]:
+        """Captures a VM that is held. If that fails, one that was running goes on."""
+        try:
+            async with self._capturing(disk_only) as (transaction, _):
+                yield transaction
+        except errors.SkerryError as error:
+            if not is_passing(error) and self._sandbox.state == State.RUNNING:
+                await self._send(pb.Command(unpause=pb.UnpauseSandbox(sandbox_id=self._sandbox.id)))
+            raise
 
     @asynccontextmanager
     async def _capturing(self, disk_only: bool) -> AsyncIterator[tuple[Database, pb.CommandResult]]:

@@ -2,11 +2,11 @@
 
 from skerry.errors import FailedPreconditionError
 from skerry.internal.v1 import controller_pb2 as pb
-from skerry.internal.v1 import dataplane_pb2, volume_pb2
+from skerry.internal.v1 import dataplane_pb2, gateway_pb2, volume_pb2
 from skerry.internal.v1.common_pb2 import StoredSnapshot
 from skerry_common import ids, telemetry
 from skerry_common.layout import SNAPSHOT_PREFIX
-from skerry_common.workers import Workers, call_dataplane, call_volume
+from skerry_common.workers import Workers, call_dataplane, call_gateway, call_volume
 from skerry_services.vm import launcher
 from skerry_services.vm.sandboxes import Sandboxes
 from skerry_services.vm.slots import Slots
@@ -49,6 +49,10 @@ class Commands:
             case _:
                 raise FailedPreconditionError("the node is older than the controller; upgrade it")
         return pb.CommandResult()
+
+    async def extend_lease(self, lease: pb.NodeLease) -> None:
+        request = gateway_pb2.ExtendNodeLeaseRequest(end_time=lease.end_time)
+        await call_gateway(self._workers.gateway.ExtendNodeLease, request, timeout_seconds=10)
 
     async def _pause(self, command: pb.PauseSandbox) -> pb.CommandResult:
         only_if = command.only_if if command.HasField("only_if") else None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import grpc
@@ -17,6 +18,8 @@ from skerry_common.tasks import in_background
 from skerry_services.vm.commands import Commands
 from skerry_services.vm.sandboxes import Sandboxes
 from skerry_services.vm.slots import Slots
+
+_HEARTBEAT_SECONDS = 4
 
 _log = logging.getLogger(__name__)
 _Outbox = asyncio.Queue[pb.JoinRequest | None]
@@ -50,13 +53,15 @@ class Link:
         outbox.put_nowait(pb.JoinRequest(hello=hello))
         self._sandboxes.on_report = lambda report: outbox.put_nowait(pb.JoinRequest(report=report))
         self._slots.on_news = outbox.put_nowait
-        stream = self._controller.Join(_drain(outbox))
+        stream, heart = self._controller.Join(_drain(outbox)), in_background(_beat(outbox))
         try:
             async for message in stream:
                 if message.HasField("welcome"):
                     _log.info("joined the controller as node %s", hello.node.name)
                     self._last_complaint = ""
                     await self._on_welcome()
+                elif message.command.HasField("lease"):
+                    in_background(self._commands.extend_lease(message.command.lease))
                 else:
                     in_background(self._obey(message.command, outbox))
             complaint = "it closed the stream"
@@ -64,6 +69,7 @@ class Link:
             complaint = error.details() or error.code().name
         finally:
             stream.cancel()
+            heart.cancel()
             # gRPC's task that reads the outbox would otherwise wait on it for ever.
             outbox.put_nowait(None)
         if complaint != self._last_complaint:
@@ -86,6 +92,12 @@ class Link:
                 )
         result.trace.CopyFrom(spans)
         outbox.put_nowait(pb.JoinRequest(result=result))
+
+
+async def _beat(outbox: _Outbox) -> None:
+    while True:
+        outbox.put_nowait(pb.JoinRequest(heartbeat=pb.Heartbeat(time=time.monotonic())))
+        await asyncio.sleep(_HEARTBEAT_SECONDS)
 
 
 async def _drain(outbox: _Outbox) -> AsyncIterator[pb.JoinRequest]:

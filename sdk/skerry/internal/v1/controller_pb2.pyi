@@ -218,6 +218,21 @@ class ReconcileSandboxRequest(_message.Message):
 Global___ReconcileSandboxRequest: _TypeAlias = ReconcileSandboxRequest  # noqa: Y015
 
 @_typing.final
+class ReconcileNodesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReconcileNodesRequest: _TypeAlias = ReconcileNodesRequest  # noqa: Y015
+
+@_typing.final
 class CollectGarbageRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -256,6 +271,7 @@ class JoinRequest(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     SLOT_READY_FIELD_NUMBER: _builtins.int
     SLOT_GONE_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
     slot_gone: _builtins.str
     @_builtins.property
     def hello(self) -> Global___Hello: ...
@@ -267,6 +283,8 @@ class JoinRequest(_message.Message):
 
     @_builtins.property
     def slot_ready(self) -> Global___Slot: ...
+    @_builtins.property
+    def heartbeat(self) -> Global___Heartbeat: ...
     def __init__(
         self,
         *,
@@ -275,16 +293,61 @@ class JoinRequest(_message.Message):
         report: Global___SandboxReport | None = ...,
         slot_ready: Global___Slot | None = ...,
         slot_gone: _builtins.str = ...,
+        heartbeat: Global___Heartbeat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "message", b"message", "report", b"report", "result", b"result", "slot_gone", b"slot_gone", "slot_ready", b"slot_ready"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "hello", b"hello", "message", b"message", "report", b"report", "result", b"result", "slot_gone", b"slot_gone", "slot_ready", b"slot_ready"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "message", b"message", "report", b"report", "result", b"result", "slot_gone", b"slot_gone", "slot_ready", b"slot_ready"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "hello", b"hello", "message", b"message", "report", b"report", "result", b"result", "slot_gone", b"slot_gone", "slot_ready", b"slot_ready"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "result", "report", "slot_ready", "slot_gone"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "result", "report", "slot_ready", "slot_gone", "heartbeat"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
 Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
+
+@_typing.final
+class Heartbeat(_message.Message):
+    """A node sends one every 4 s."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    time: _builtins.float
+    """By the node's monotonic clock, in seconds."""
+    def __init__(
+        self,
+        *,
+        time: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
+
+@_typing.final
+class NodeLease(_message.Message):
+    """Promises that none of the node's sandboxes will be started elsewhere for its loss before then."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    END_TIME_FIELD_NUMBER: _builtins.int
+    end_time: _builtins.float
+    """By the node's monotonic clock, in seconds."""
+    def __init__(
+        self,
+        *,
+        end_time: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeLease: _TypeAlias = NodeLease  # noqa: Y015
 
 @_typing.final
 class JoinResponse(_message.Message):
@@ -425,6 +488,7 @@ class Command(_message.Message):
     DETACH_FIELD_NUMBER: _builtins.int
     DISCARD_FIELD_NUMBER: _builtins.int
     RENEW_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     @_builtins.property
     def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -454,6 +518,10 @@ class Command(_message.Message):
     def discard(self) -> Global___DiscardSlot: ...
     @_builtins.property
     def renew(self) -> Global___RenewPools: ...
+    @_builtins.property
+    def lease(self) -> Global___NodeLease:
+        """It alone is not answered."""
+
     def __init__(
         self,
         *,
@@ -471,12 +539,13 @@ class Command(_message.Message):
         detach: Global___DetachVolume | None = ...,
         discard: Global___DiscardSlot | None = ...,
         renew: Global___RenewPools | None = ...,
+        lease: Global___NodeLease | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "detach", b"detach", "discard", b"discard", "fetch", b"fetch", "flush", b"flush", "pause", b"pause", "prune", b"prune", "remove", b"remove", "renew", b"renew", "start", b"start", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "detach", b"detach", "discard", b"discard", "fetch", b"fetch", "flush", b"flush", "lease", b"lease", "pause", b"pause", "prune", b"prune", "remove", b"remove", "renew", b"renew", "start", b"start", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "detach", b"detach", "discard", b"discard", "fetch", b"fetch", "flush", b"flush", "pause", b"pause", "prune", b"prune", "remove", b"remove", "renew", b"renew", "sequence", b"sequence", "start", b"start", "trace_context", b"trace_context", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capture", b"capture", "command", b"command", "detach", b"detach", "discard", b"discard", "fetch", b"fetch", "flush", b"flush", "lease", b"lease", "pause", b"pause", "prune", b"prune", "remove", b"remove", "renew", b"renew", "sequence", b"sequence", "start", b"start", "trace_context", b"trace_context", "unpause", b"unpause", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "remove", "update", "pause", "unpause", "flush", "capture", "fetch", "prune", "detach", "discard", "renew"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["start", "remove", "update", "pause", "unpause", "flush", "capture", "fetch", "prune", "detach", "discard", "renew", "lease"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 

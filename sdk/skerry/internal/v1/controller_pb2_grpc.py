@@ -56,6 +56,11 @@ class ControllerServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.ReconcileSandboxRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.ReconcileNodes = channel.unary_unary(
+                '/skerry.internal.v1.ControllerService/ReconcileNodes',
+                request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.ReconcileNodesRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.CollectGarbage = channel.unary_unary(
                 '/skerry.internal.v1.ControllerService/CollectGarbage',
                 request_serializer=skerry_dot_internal_dot_v1_dot_controller__pb2.CollectGarbageRequest.SerializeToString,
@@ -95,6 +100,13 @@ class ControllerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReconcileNodes(self, request, context):
+        """Says that a node's drain has begun or ended, or that it was deleted. Returns once that counts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CollectGarbage(self, request, context):
         """Says that a checkpoint was deleted, so its data need not wait for the next regular pass.
         """
@@ -123,6 +135,11 @@ def add_ControllerServiceServicer_to_server(servicer, server):
             'ReconcileSandbox': grpc.unary_unary_rpc_method_handler(
                     servicer.ReconcileSandbox,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.ReconcileSandboxRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'ReconcileNodes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReconcileNodes,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_controller__pb2.ReconcileNodesRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
             'CollectGarbage': grpc.unary_unary_rpc_method_handler(
@@ -251,6 +268,33 @@ class ControllerService:
             _registered_method=True)
 
     @staticmethod
+    def ReconcileNodes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.ControllerService/ReconcileNodes',
+            skerry_dot_internal_dot_v1_dot_controller__pb2.ReconcileNodesRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def CollectGarbage(request,
             target,
             options=(),
@@ -312,7 +356,7 @@ class NodeStreamServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Leave(self, request, context):
-        """Suspends all of the caller's sandboxes. If that works, it gets no more while it stops.
+        """Moves the caller's sandboxes away, or else suspends them. It then gets no more while it stops.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -42,6 +42,8 @@ class ControllerServiceStub:
     """Says that a tag has moved, so its new version will be in as much demand as the old."""
     ReconcileSandbox: _grpc.UnaryUnaryMultiCallable[_controller_pb2.ReconcileSandboxRequest, _empty_pb2.Empty]
     """Makes the nodes match a sandbox's recorded intent, and returns when they do."""
+    ReconcileNodes: _grpc.UnaryUnaryMultiCallable[_controller_pb2.ReconcileNodesRequest, _empty_pb2.Empty]
+    """Says that a node's drain has begun or ended, or that it was deleted. Returns once that counts."""
     CollectGarbage: _grpc.UnaryUnaryMultiCallable[_controller_pb2.CollectGarbageRequest, _empty_pb2.Empty]
     """Says that a checkpoint was deleted, so its data need not wait for the next regular pass."""
 
@@ -58,6 +60,8 @@ class ControllerServiceAsyncStub(ControllerServiceStub):
     """Says that a tag has moved, so its new version will be in as much demand as the old."""
     ReconcileSandbox: _aio.UnaryUnaryMultiCallable[_controller_pb2.ReconcileSandboxRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Makes the nodes match a sandbox's recorded intent, and returns when they do."""
+    ReconcileNodes: _aio.UnaryUnaryMultiCallable[_controller_pb2.ReconcileNodesRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Says that a node's drain has begun or ended, or that it was deleted. Returns once that counts."""
     CollectGarbage: _aio.UnaryUnaryMultiCallable[_controller_pb2.CollectGarbageRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Says that a checkpoint was deleted, so its data need not wait for the next regular pass."""
 
@@ -97,6 +101,14 @@ class ControllerServiceServicer(metaclass=_abc_1.ABCMeta):
         """Makes the nodes match a sandbox's recorded intent, and returns when they do."""
 
     @_abc_1.abstractmethod
+    def ReconcileNodes(
+        self,
+        request: _controller_pb2.ReconcileNodesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Says that a node's drain has begun or ended, or that it was deleted. Returns once that counts."""
+
+    @_abc_1.abstractmethod
     def CollectGarbage(
         self,
         request: _controller_pb2.CollectGarbageRequest,
@@ -116,7 +128,7 @@ class NodeStreamServiceStub:
     Join: _grpc.StreamStreamMultiCallable[_controller_pb2.JoinRequest, _controller_pb2.JoinResponse]
     """Begins with the node's hello and the controller's welcome, and lasts as long as both run."""
     Leave: _grpc.UnaryUnaryMultiCallable[_controller_pb2.LeaveRequest, _empty_pb2.Empty]
-    """Suspends all of the caller's sandboxes. If that works, it gets no more while it stops."""
+    """Moves the caller's sandboxes away, or else suspends them. It then gets no more while it stops."""
 
 @_typing.type_check_only
 class NodeStreamServiceAsyncStub(NodeStreamServiceStub):
@@ -126,7 +138,7 @@ class NodeStreamServiceAsyncStub(NodeStreamServiceStub):
     Join: _aio.StreamStreamMultiCallable[_controller_pb2.JoinRequest, _controller_pb2.JoinResponse]  # type: ignore[assignment]
     """Begins with the node's hello and the controller's welcome, and lasts as long as both run."""
     Leave: _aio.UnaryUnaryMultiCallable[_controller_pb2.LeaveRequest, _empty_pb2.Empty]  # type: ignore[assignment]
-    """Suspends all of the caller's sandboxes. If that works, it gets no more while it stops."""
+    """Moves the caller's sandboxes away, or else suspends them. It then gets no more while it stops."""
 
 class NodeStreamServiceServicer(metaclass=_abc_1.ABCMeta):
     """The one stream between the controller and each node. The node dials."""
@@ -145,6 +157,6 @@ class NodeStreamServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _controller_pb2.LeaveRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
-        """Suspends all of the caller's sandboxes. If that works, it gets no more while it stops."""
+        """Moves the caller's sandboxes away, or else suspends them. It then gets no more while it stops."""
 
 def add_NodeStreamServiceServicer_to_server(servicer: NodeStreamServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

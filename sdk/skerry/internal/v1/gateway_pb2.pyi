@@ -28,8 +28,11 @@ class Egress(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
+    NEEDS_LEASE_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """Counts the changes. An earlier one never replaces a later."""
+    needs_lease: _builtins.bool
+    """It may be restored elsewhere once the node's lease has ended, and so reaches nothing then."""
     @_builtins.property
     def policy(self) -> _sandbox_pb2.Policy:
         """Its rules are checked, with the profiles written out."""
@@ -42,10 +45,11 @@ class Egress(_message.Message):
         version: _builtins.int = ...,
         policy: _sandbox_pb2.Policy | None = ...,
         secrets: _abc.Iterable[_builtins.str] | None = ...,
+        needs_lease: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy", "secrets", b"secrets", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["needs_lease", b"needs_lease", "policy", b"policy", "secrets", b"secrets", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -108,6 +112,26 @@ class SetEgressRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SetEgressRequest: _TypeAlias = SetEgressRequest  # noqa: Y015
+
+@_typing.final
+class ExtendNodeLeaseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    END_TIME_FIELD_NUMBER: _builtins.int
+    end_time: _builtins.float
+    """By the node's monotonic clock, in seconds."""
+    def __init__(
+        self,
+        *,
+        end_time: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExtendNodeLeaseRequest: _TypeAlias = ExtendNodeLeaseRequest  # noqa: Y015
 
 @_typing.final
 class DeleteEgressRequest(_message.Message):

@@ -46,6 +46,11 @@ class GatewayServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_gateway__pb2.SetEgressRequest.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.ExtendNodeLease = channel.unary_unary(
+                '/skerry.internal.v1.GatewayService/ExtendNodeLease',
+                request_serializer=skerry_dot_internal_dot_v1_dot_gateway__pb2.ExtendNodeLeaseRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.DeleteEgress = channel.unary_unary(
                 '/skerry.internal.v1.GatewayService/DeleteEgress',
                 request_serializer=skerry_dot_internal_dot_v1_dot_gateway__pb2.DeleteEgressRequest.SerializeToString,
@@ -71,6 +76,13 @@ class GatewayServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExtendNodeLease(self, request, context):
+        """Says until when the sandboxes that need the node's lease may reach anything.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteEgress(self, request, context):
         """Closes a sandbox's connections, forgets its policy and secrets, and sends its audit records.
         """
@@ -89,6 +101,11 @@ def add_GatewayServiceServicer_to_server(servicer, server):
             'SetEgress': grpc.unary_unary_rpc_method_handler(
                     servicer.SetEgress,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_gateway__pb2.SetEgressRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'ExtendNodeLease': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExtendNodeLease,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_gateway__pb2.ExtendNodeLeaseRequest.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
             'DeleteEgress': grpc.unary_unary_rpc_method_handler(
@@ -151,6 +168,33 @@ class GatewayService:
             target,
             '/skerry.internal.v1.GatewayService/SetEgress',
             skerry_dot_internal_dot_v1_dot_gateway__pb2.SetEgressRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExtendNodeLease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.GatewayService/ExtendNodeLease',
+            skerry_dot_internal_dot_v1_dot_gateway__pb2.ExtendNodeLeaseRequest.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,

@@ -38,6 +38,8 @@ class GatewayServiceStub:
     """Returns the root that guests must trust, once the credential service has confirmed it."""
     SetEgress: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.SetEgressRequest, _empty_pb2.Empty]
     """Puts a sandbox's policy in force, and closes the connections that it does not allow."""
+    ExtendNodeLease: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.ExtendNodeLeaseRequest, _empty_pb2.Empty]
+    """Says until when the sandboxes that need the node's lease may reach anything."""
     DeleteEgress: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.DeleteEgressRequest, _empty_pb2.Empty]
     """Closes a sandbox's connections, forgets its policy and secrets, and sends its audit records."""
 
@@ -50,6 +52,8 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     """Returns the root that guests must trust, once the credential service has confirmed it."""
     SetEgress: _aio.UnaryUnaryMultiCallable[_gateway_pb2.SetEgressRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Puts a sandbox's policy in force, and closes the connections that it does not allow."""
+    ExtendNodeLease: _aio.UnaryUnaryMultiCallable[_gateway_pb2.ExtendNodeLeaseRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Says until when the sandboxes that need the node's lease may reach anything."""
     DeleteEgress: _aio.UnaryUnaryMultiCallable[_gateway_pb2.DeleteEgressRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Closes a sandbox's connections, forgets its policy and secrets, and sends its audit records."""
 
@@ -71,6 +75,14 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
         """Puts a sandbox's policy in force, and closes the connections that it does not allow."""
+
+    @_abc_1.abstractmethod
+    def ExtendNodeLease(
+        self,
+        request: _gateway_pb2.ExtendNodeLeaseRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Says until when the sandboxes that need the node's lease may reach anything."""
 
     @_abc_1.abstractmethod
     def DeleteEgress(
