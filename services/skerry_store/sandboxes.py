@@ -237,7 +237,8 @@ async def mark_placed(database: Database, id: str, node: str, vmm: str) -> int |
     """Returns the placement's generation, or nothing if the sandbox is no longer wanted."""
     row = await database.row(
         """
-        UPDATE sandboxes SET node = $2, vmm = $3, generation = generation + 1, is_resident = true
+        UPDATE sandboxes SET node = $2, vmm = $3, generation = generation + 1, is_resident = true,
+            lost_state = NULL
         WHERE id = $1 AND state = 'creating' RETURNING generation
         """,
         *(id, node, vmm),

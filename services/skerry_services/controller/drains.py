@@ -25,11 +25,17 @@ _log = logging.getLogger(__name__)
 
 class Drains:
     def __init__(
-        self, database: Database, fleet: Fleet, reconcile: Callable[[str], Awaitable[None]]
+        self,
+        database: Database,
+        fleet: Fleet,
+        reconcile: Callable[[str], Awaitable[None]],
+        doubtful: Callable[[], set[str]],
     ) -> None:
         self._database = database
         self._fleet = fleet
         self._reconcile = reconcile
+        self._doubtful = doubtful
+        self._closed: set[str] = set()
         self._draining: dict[str, asyncio.Task[None]] = {}
         # By node: until when it is taken to be stopping.
         self._stopping: dict[str, float] = {}
@@ -49,24 +55,22 @@ class Drains:
             for name in orders.deleted:
                 self._fleet.drop(name)
                 await nodes.mark_disconnected(self._database, name)
-            affected, now = {*self._draining, *self._stopping, *orders.draining}, time.monotonic()
-            self._stopping = {name: end for name, end in self._stopping.items() if end > now}
-            for name in affected:
-                if session := self._fleet.get(name):
-                    session.is_leaving = name in orders.draining or name in self._stopping
+            self._close_only(orders.draining)
             for name in self._draining.keys() - orders.draining:
                 self._draining.pop(name).cancel()
             for name in orders.draining - self._draining.keys():
                 self._draining[name] = in_background(self._keep_empty(name))
 
-    def forget_stop(self, name: str) -> None:
-        """For a node that has started again."""
+    def note_arrival(self, name: str) -> None:
+        """It has started again, if it was stopping, and its drain may end before it is seen here."""
         self._stopping.pop(name, None)
+        self._closed.add(name)
 
     async def see_off(self, name: str) -> None:
         """What cannot move is suspended. If that fails, the node stays, and gets work again."""
         session = await self._fleet.session(name)
         self._stopping[name], session.is_leaving = float("inf"), True
+        self._closed.add(name)
 
         async def suspend(id: str) -> None:
             failure = await self._carry_out(id, Verb.SUSPEND, Arguments())
@@ -87,6 +91,19 @@ class Drains:
             session.is_leaving = name in self._draining
             raise
         self._stopping[name] = time.monotonic() + _LEAVING_SECONDS
+
+    def _close_only(self, draining: set[str]) -> None:
+        """A node that may be lost is passed over too, but is better than none."""
+        now = time.monotonic()
+        self._stopping = {name: end for name, end in self._stopping.items() if end > now}
+        closed, doubtful = {*draining, *self._stopping}, self._doubtful()
+        shunned = closed | doubtful
+        if doubtful and any(each.node.name not in shunned for each in self._fleet.connected()):
+            closed = shunned
+        for name in closed | self._closed:
+            if session := self._fleet.get(name):
+                session.is_leaving = name in closed
+        self._closed = closed
 
     async def _keep_empty(self, name: str) -> None:
         recorded = None

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 
 LEASE_SECONDS = 20
 LOST_SECONDS = 25
+# It has missed two heartbeats, so new sandboxes go elsewhere if they can.
+_DOUBTFUL_SECONDS = 10
 # If every node fell silent, it was most likely this side that was cut off. The first to return is
 # not given the others' sandboxes before they have had this long to follow.
 _REGATHERING_SECONDS = 10
@@ -38,6 +40,9 @@ class Liveness:
 
     def silent(self, led_time: float) -> list[str]:
         return [name for name in self._heard if self.is_silent(name, led_time)]
+
+    def doubtful(self, led_time: float) -> set[str]:
+        return {name for name, time in self._heard.items() if led_time - time >= _DOUBTFUL_SECONDS}
 
     def may_restore(self, now: float) -> bool:
         return bool(self._heard) and now >= self._gathered_time

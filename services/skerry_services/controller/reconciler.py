@@ -11,7 +11,6 @@ from typing import Any
 from tenacity import (
     retry,
     retry_if_exception,
-    retry_if_exception_type,
     stop_after_attempt,
     wait_fixed,
 )
@@ -23,7 +22,7 @@ from skerry_common.calling import MOVED
 from skerry_common.tasks import KeyedLock, in_background
 from skerry_services.controller.collector import Collector
 from skerry_services.controller.drains import Drains
-from skerry_services.controller.fleet import Fleet, NodeLostError, is_away, is_passing
+from skerry_services.controller.fleet import Fleet, is_away, is_passing
 from skerry_services.controller.leadership import Lead
 from skerry_services.controller.objects import Objects
 from skerry_services.controller.offers import Offers
@@ -49,9 +48,6 @@ _VERBS = {Chore.PAUSE: Verb.PAUSE, Chore.SUSPEND: Verb.SUSPEND, Chore.DELETE: Ve
 _STEPS: dict[Verb, type[Steps]] = {Verb.MOVE: Move, Verb.RESTORE: Restore}
 
 _log = logging.getLogger(__name__)
-_once_more_if_node_lost = retry(
-    retry=retry_if_exception_type(NodeLostError), stop=stop_after_attempt(2), reraise=True
-)
 
 
 class Reconciler:
@@ -62,8 +58,8 @@ class Reconciler:
         self._starter = Starter(database, self._fleet, objects)
         self.collector = Collector(database, objects, self._fleet)
         self.offers = Offers(database, self._fleet, objects)
-        self.drains = Drains(database, self._fleet, self.reconcile)
         self.roster = Roster(database, self._fleet, lead, self._note_arrival)
+        self.drains = Drains(database, self._fleet, self.reconcile, self.roster.doubtful)
         self._turn = KeyedLock()
 
     async def reconcile(self, id: str) -> None:
@@ -104,7 +100,7 @@ class Reconciler:
         await self._keep_visiting(restorable, restore, _RESTORE_INTERVAL_SECONDS)
 
     def _note_arrival(self, node: str) -> None:
-        self.drains.forget_stop(node)
+        self.drains.note_arrival(node)
         self.collector.run_soon()
 
     async def _keep_visiting(
@@ -172,13 +168,32 @@ class Reconciler:
         self.offers.note_accepted(sandbox.id)
         try:
             placed = sandbox if sandbox.node else await self._place(sandbox, heads)
-            if placed is None:
-                return
-            await _once_more_if_node_lost(self._starter.start)(placed, placed.spec, heads)
+            if placed and not await self._start(placed, heads):
+                placed = await self._place_again(placed, heads)
+                if placed:
+                    await self._starter.start(placed, placed.spec, heads)
         except SkerryError as error:
             await sandboxes.mark_start_failed(self._database, sandbox.id, error)
         else:
-            await sandboxes.mark_running(self._database, placed)
+            if placed:
+                await sandboxes.mark_running(self._database, placed)
+
+    async def _start(self, sandbox: Sandbox, heads: Heads) -> bool:
+        """False if its node went away."""
+        try:
+            await self._starter.start(sandbox, sandbox.spec, heads)
+        except SkerryError as error:
+            if error.reason == "NODE_DISCONNECTED":
+                return False
+            raise
+        return True
+
+    async def _place_again(self, sandbox: Sandbox, heads: Heads) -> Sandbox | None:
+        """Its node may be back already, and then has a copy that its hello did not show as stale."""
+        placed = await self._place(replace(sandbox, is_resident=False), heads)
+        if placed and placed.node != sandbox.node and (old := self._fleet.get(sandbox.node or "")):
+            in_background(remove_from(old, sandbox.id))
+        return placed
 
     async def _place(self, sandbox: Sandbox, heads: Heads) -> Sandbox | None:
         """Nothing, if the sandbox was deleted meanwhile."""

@@ -95,6 +95,9 @@ class Roster:
                 end_time = liveness.lease_end(heartbeat.time, now, self._lead.confirmed_time)
                 session.outbox.put_nowait(pb.Command(lease=pb.NodeLease(end_time=end_time)))
 
+    def doubtful(self) -> set[str]:
+        return self.liveness.doubtful(self._lead.confirmed_time)
+
     async def keep_watch(self) -> None:
         self.liveness.expect(await nodes.not_lost(self._database), time.monotonic())
         while True:
