@@ -62,7 +62,7 @@ class Drains:
                 self._draining[name] = in_background(self._keep_empty(name))
 
     def note_arrival(self, name: str) -> None:
-        """It has started again, if it was stopping, and its drain may end before it is seen here."""
+        """If it was stopping it has started again. It may have been admitted as draining."""
         self._stopping.pop(name, None)
         self._closed.add(name)
 

@@ -189,7 +189,7 @@ class Reconciler:
         return True
 
     async def _place_again(self, sandbox: Sandbox, heads: Heads) -> Sandbox | None:
-        """Its node may be back already, and then has a copy that its hello did not show as stale."""
+        """If its node is back already, the hello came too early to show that copy as stale."""
         placed = await self._place(replace(sandbox, is_resident=False), heads)
         if placed and placed.node != sandbox.node and (old := self._fleet.get(sandbox.node or "")):
             in_background(remove_from(old, sandbox.id))
