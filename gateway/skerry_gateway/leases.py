@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from skerry.errors import InvalidArgumentError, SkerryError
 from skerry.internal.v1 import credential_pb2 as pb
 from skerry_common.calling import call
-from skerry_gateway import secrets
+from skerry_gateway import counts, secrets
 from skerry_gateway.refusal import Refusal
 from skerry_gateway.sandbox import Sandbox
 from skerry_gateway.secrets import Secret
@@ -57,6 +57,7 @@ class Leases:
         limited = {secret.id: secret for secret in used if secret.is_limited}
         for id, secret in limited.items():
             if (seconds := self._exhausted.get((sandbox_id, id), 0) - secrets.now()) > 0:
+                counts.SECRET_USES.add("rate_limited")
                 raise _too_many(secret, seconds)
         if not limited:
             return
@@ -70,12 +71,14 @@ class Leases:
                 patience_seconds=0,
             )
         except SkerryError:
+            counts.SECRET_USES.add("unavailable")
             raise Refusal(
                 503, "the use of a secret could not be counted against its rate", retry_seconds=1
             ) from None
         if answer.exhausted:
             seconds = answer.retry_after_seconds
             self._exhausted[sandbox_id, answer.exhausted] = secrets.now() + seconds
+            counts.SECRET_USES.add("rate_limited")
             raise _too_many(limited[answer.exhausted], seconds)
 
     async def _renew(self, holders: list[Sandbox]) -> None:

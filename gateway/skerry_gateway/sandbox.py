@@ -8,7 +8,7 @@ from ipaddress import IPv4Address
 
 from skerry.v1.audit_pb2 import AuditRecord
 from skerry_common.rules import Rule
-from skerry_gateway import limits
+from skerry_gateway import counts, limits
 from skerry_gateway.header_rules import HeaderRules
 from skerry_gateway.policy import Policy
 from skerry_gateway.refusal import Refusal
@@ -66,20 +66,24 @@ class Sandbox:
         return tuple(name for known, name in reversed(self._answers) if known == address)
 
     async def record_allow(self, attempt: Attempt, rule: Rule, detail: str = "") -> None:
+        counts.DECISIONS.add("allow", attempt.protocol)
         await self._record(Entry(AuditRecord.KIND_ALLOW, self.id, attempt, rule.text, "", detail))
 
     async def record_deny(self, attempt: Attempt, why: Refusal) -> None:
+        counts.DECISIONS.add("deny", attempt.protocol)
         await self._record(Entry(AuditRecord.KIND_DENY, self.id, attempt, why.rule, "", why.detail))
 
     async def record_use(self, attempt: Attempt, secret: Secret, rule: Rule) -> None:
         entry = Entry(AuditRecord.KIND_SECRET_USE, self.id, attempt, rule.text, secret.name, "")
         if await self._record(entry) == Outcome.LOST:
+            counts.SECRET_USES.add("unaudited")
             raise Refusal(
                 503,
                 "the node has no room for audit records, and no secret is used without one",
                 "The operator can check the credential service and the node's disk.",
                 retry_seconds=5,
             )
+        counts.SECRET_USES.add("used")
 
     async def _record(self, entry: Entry) -> Outcome:
         outcome = self._spool.add(entry)

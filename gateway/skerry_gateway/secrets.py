@@ -9,7 +9,7 @@ from typing import Self
 from skerry.internal.v1.credential_pb2 import Lease
 from skerry_common import headers, rules
 from skerry_common.rules import Rule
-from skerry_gateway import redaction
+from skerry_gateway import counts, redaction
 from skerry_gateway.policy import Action, surely_matches
 from skerry_gateway.refusal import Refusal
 
@@ -116,6 +116,7 @@ class Wallet:
         """Without a lease, a request there could be given no secret and no redaction."""
         bound = self.for_host(name)
         if not self._is_known or (bound and not self.is_live):
+            counts.SECRET_USES.add("unavailable")
             raise Refusal(
                 503,
                 "the node has no lease on the sandbox's secrets",

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from skerry import errors
 from skerry.errors import InvalidArgumentError, ResourceExhaustedError, SkerryError
 from skerry.v1 import trace_pb2
-from skerry_common import telemetry
+from skerry_common import logs, metrics, telemetry
 from skerry_common.calling import SPANS_KEY
 from skerry_common.tasks import in_background
 
@@ -27,6 +27,11 @@ Guard: TypeAlias = "Callable[[Context, str], Awaitable[None]]"
 _log = logging.getLogger(__name__)
 _CANCELS = 4
 _OPEN_TO_ALL = ("/grpc.health.v1.", "/grpc.reflection.")
+_CALLS = metrics.Tally(
+    "skerry.calls",
+    "Calls that a service has answered, counted as they end",
+    ("skerry.service", "rpc.method", "rpc.status"),
+)
 
 
 @contextmanager
@@ -46,6 +51,23 @@ def explaining_failures() -> Iterator[None]:
             f"an internal error ({type(error).__name__}) stopped this call; "
             f"look for trace {telemetry.current_trace_id()} in the stack's logs"
         ) from None
+
+
+@contextmanager
+def _answering(method: str, remote_parent: Mapping[str, str]) -> Iterator[None]:
+    """Gives a call its span, counts it, and logs its failure under that span."""
+    status = grpc.StatusCode.CANCELLED
+    with telemetry.span(method, remote_parent):
+        try:
+            with explaining_failures():
+                yield
+            status = grpc.StatusCode.OK
+        except SkerryError as error:
+            status = error.code
+            _log.info("%s: %s: %s", method, error.reason, error)
+            raise
+        finally:
+            _CALLS.add(telemetry.service_name(), method, status.name)
 
 
 class Interceptor(grpc.aio.ServerInterceptor):
@@ -82,20 +104,24 @@ class Interceptor(grpc.aio.ServerInterceptor):
 
     def _unary(self, method: Any, name: str, metadata: Mapping[str, str]) -> Any:
         async def work(request: object, context: Context) -> object:
-            with telemetry.span(name, metadata), explaining_failures():
-                if self._guard:
-                    await self._guard(context, name)
-                return await method(request, context)
+            logs.note_sandbox_of(request)
+            try:
+                with _answering(name, metadata):
+                    if self._guard:
+                        await self._guard(context, name)
+                    return await method(request, context)
+            except SkerryError as error:
+                # Raised from a task, it would be logged again.
+                return error
 
         async def serve(request: object, context: Context) -> object:
             self._note_call()
             with telemetry.collecting() as spans:
                 task = in_background(work(request, context))
-            try:
-                # A change that has begun is finished, even if its caller has gone.
-                response = await (task if _ends_with_caller(method) else asyncio.shield(task))
-            except SkerryError as error:
-                await _abort(context, error, self._trailers(spans))
+            # A change that has begun is finished, even if its caller has gone.
+            response = await (task if _ends_with_caller(method) else asyncio.shield(task))
+            if isinstance(response, SkerryError):
+                await _abort(context, response, self._trailers(spans))
             context.set_trailing_metadata(self._trailers(spans))
             return response
 
@@ -104,8 +130,9 @@ class Interceptor(grpc.aio.ServerInterceptor):
     def _streaming(self, method: Any, name: str, metadata: Mapping[str, str]) -> Any:
         async def serve(request: object, context: Context) -> None:
             self._note_call()
+            logs.note_sandbox_of(request)
             try:
-                with telemetry.span(name, metadata), explaining_failures():
+                with _answering(name, metadata):
                     if self._guard:
                         await self._guard(context, name)
                     async with aclosing(method(request, context)) as responses:

@@ -4,7 +4,8 @@ An attribute's values must come from a list in this code, or be a node's name. N
 or a tenant chose may become one. `docs/observability.md` lists every metric.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from opentelemetry import metrics
@@ -52,3 +53,31 @@ def gauge(
         return [metrics.Observation(value, attributes) for value, attributes in read()]
 
     meter.create_observable_gauge(name, [observe], unit, description)
+
+
+class Tally:
+    """A counter that is cheap enough for any path: OpenTelemetry only reads it.
+
+    What is `expected` is there from the start, at 0. Prometheus cannot see the rise by which a
+    series first appears, and so would miss the first of anything rare.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        attributes: Sequence[str],
+        expected: Iterable[tuple[str, ...]] = (),
+    ) -> None:
+        self._attributes = attributes
+        self._counts = Counter(dict.fromkeys(expected, 0))
+        meter.create_observable_counter(name, [self._observe], description=description)
+
+    def add(self, *values: str) -> None:
+        self._counts[values] += 1
+
+    def _observe(self, options: metrics.CallbackOptions) -> list[metrics.Observation]:
+        return [
+            metrics.Observation(count, dict(zip(self._attributes, values, strict=True)))
+            for values, count in self._counts.copy().items()
+        ]

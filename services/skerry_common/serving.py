@@ -2,10 +2,8 @@
 
 import asyncio
 import gc
-import logging
 import resource
 import signal
-import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 
@@ -13,8 +11,8 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_health.v1.health import aio as health
 
-from skerry.errors import FailedPreconditionError, SkerryError
-from skerry_common import metrics, telemetry
+from skerry.errors import FailedPreconditionError
+from skerry_common import logs, metrics, telemetry
 from skerry_common.calling import FLOW_OPTIONS, MAX_MESSAGE_BYTES
 from skerry_common.interceptor import Guard, Interceptor
 from skerry_common.settings import Settings
@@ -94,13 +92,7 @@ class Service:
 
 def run(name: str, main: Callable[[Service], Awaitable[None]]) -> None:
     """Runs `main`, and goes on serving after it returns, until SIGTERM."""
-    handler = logging.StreamHandler()
-    handler.addFilter(_add_trace_id)
-    logging.basicConfig(
-        level=logging.INFO,
-        format="%(asctime)s %(levelname)s %(message)s%(trace)s",
-        handlers=[handler],
-    )
+    logs.configure(name)
     # Every VM and every running command costs descriptors, and sudo leaves a soft limit of 1024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
@@ -112,9 +104,6 @@ def run(name: str, main: Callable[[Service], Awaitable[None]]) -> None:
     gc.freeze()
     try:
         asyncio.run(_serve(name, settings, main))
-    except SkerryError as error:
-        # The supervisor shows a service's last line to the operator.
-        sys.exit(str(error))
     finally:
         flush()
 
@@ -150,9 +139,3 @@ async def _report_on(service: Service) -> None:
         from skerry_common import probes
 
         await probes.start(service.resources, address, lambda: service.is_ready)
-
-
-def _add_trace_id(record: logging.LogRecord) -> bool:
-    trace_id = telemetry.current_trace_id()
-    record.trace = f" trace={trace_id}" if trace_id else ""
-    return True

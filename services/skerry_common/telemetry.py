@@ -5,24 +5,26 @@ that, every service returns the spans of a call with its answer, so the API ends
 the whole trace, and `skerry trace` needs no collector.
 """
 
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib import import_module
-from importlib.metadata import version
+from importlib.metadata import entry_points, version
 from typing import Any
 
 from opentelemetry import propagate, trace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 
 from skerry.v1 import trace_pb2
 from skerry_common import metrics
 
 _tracer = trace.get_tracer("skerry")
+_log = logging.getLogger(__name__)
 _service = ""
 _collected: ContextVar[trace_pb2.Trace | None] = ContextVar("collected", default=None)
 
@@ -40,8 +42,8 @@ def configure(service: str, *, for_prometheus: bool) -> Callable[[], None]:
     tracers = TracerProvider(resource=resource, shutdown_on_exit=False)
     trace.set_tracer_provider(tracers)
     shutdowns: list[Callable[[], object]] = [tracers.shutdown]
-    if not disabled and (module := _exporter_module("TRACES", "trace_exporter")):
-        tracers.add_span_processor(BatchSpanProcessor(module.OTLPSpanExporter()))
+    for span_exporter in () if disabled else _span_exporters():
+        tracers.add_span_processor(BatchSpanProcessor(span_exporter))
     module = None if disabled else _exporter_module("METRICS", "metric_exporter")
     if module or for_prometheus:
         exporter = module and module.OTLPMetricExporter()
@@ -54,14 +56,31 @@ def configure(service: str, *, for_prometheus: bool) -> Callable[[], None]:
     return flush
 
 
+def service_name() -> str:
+    return _service
+
+
+def _span_exporters() -> Iterator[SpanExporter]:
+    if module := _exporter_module("TRACES", "trace_exporter"):
+        yield module.OTLPSpanExporter()
+    for name in sorted(_chosen("TRACES") - {"otlp", "none"}):
+        if installed := entry_points(group="opentelemetry_traces_exporter", name=name):
+            yield installed[name].load()()
+        else:
+            _log.warning("OTEL_TRACES_EXPORTER names %r, which is not installed", name)
+
+
+def _chosen(signal: str) -> set[str]:
+    return set(os.environ.get(f"OTEL_{signal}_EXPORTER", "").replace(",", " ").split())
+
+
 def _exporter_module(signal: str, name: str) -> Any:
     def setting(key: str) -> str:
         prefix = "OTEL_EXPORTER_OTLP"
         return os.environ.get(f"{prefix}_{signal}_{key}") or os.environ.get(f"{prefix}_{key}", "")
 
     endpoint = setting("ENDPOINT")
-    chosen = os.environ.get(f"OTEL_{signal}_EXPORTER") or ("otlp" if endpoint else "none")
-    if "otlp" not in chosen.split(","):
+    if "otlp" not in (_chosen(signal) or {"otlp" if endpoint else "none"}):
         return None
     # The specification's default is HTTP, which never works against gRPC's standard port.
     protocol = setting("PROTOCOL") or ("grpc" if endpoint.rstrip("/").endswith(":4317") else "http")

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from skerry.errors import SkerryError, printable
+from skerry_common import logs
 from skerry_stack.status import ServiceStatus
 
 _STOP_SECONDS = 15
@@ -89,8 +90,9 @@ class Child:
 
     def last_line(self) -> str:
         with self.log.open("rb") as log:
-            log.seek(max(self.log.stat().st_size - 4096, 0))
-            return printable(log.read().decode(errors="replace").strip().rpartition("\n")[2])
+            log.seek(max(self.log.stat().st_size - logs.MAX_LINE_BYTES, 0))
+            line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return printable(logs.words_of(line))
 
     def trim_log(self) -> None:
         """The process appends to its log, so the file can be emptied under it."""

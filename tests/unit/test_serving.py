@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from skerry_common import logs
+
 # A service that fails while a stream is open. That stream's clean-up can end so many turns of the
 # loop before the service does.
 SERVICE = """
@@ -47,4 +49,4 @@ def test_a_service_that_stops_with_a_call_open_logs_only_the_cause(pytestconfig,
     argv = [sys.executable, "-c", SERVICE, turns]
     log = subprocess.run(argv, cwd=pytestconfig.rootpath, capture_output=True, text=True).stderr
     assert "Traceback" not in log
-    assert "the cause" in log.splitlines()
+    assert "the cause" in [logs.words_of(line) for line in log.splitlines()]

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from google.protobuf.empty_pb2 import Empty
-from opentelemetry import metrics, trace
+from opentelemetry import trace
 
 from skerry import limits
 from skerry.errors import AbortedError, InvalidArgumentError, NotFoundError, SkerryError, quoted
@@ -12,32 +12,25 @@ from skerry.internal.v1.credential_pb2 import CopySecretsRequest
 from skerry.v1 import sandbox_pb2 as pb
 from skerry.v1 import sandbox_pb2_grpc
 from skerry.v1.trace_pb2 import Trace
-from skerry_common import ids, telemetry
+from skerry_common import ids, logs, telemetry
 from skerry_common.calling import call
 from skerry_common.interceptor import Context
 from skerry_common.tasks import all_settled, in_background
 from skerry_common.validation import check_range, check_request_id
-from skerry_services.api import keepers, mounts, requests, timing
+from skerry_services.api import create_metrics, keepers, mounts, requests, timing
 from skerry_services.api.auth import admit, caller, has_key
 from skerry_services.api.builds import sources, starting
 from skerry_services.api.describing import for_a_token, to_message
 from skerry_services.api.intents import Change
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
-from skerry_store import receipts, sandboxes, traces
+from skerry_store import receipts, sandboxes, slots, traces
 from skerry_store.lifecycle import State, Verb
 from skerry_store.operations import Arguments
 from skerry_store.sandboxes import Heads, Spec
 
 _TIMERS = ("idle", "schedule")
 _CHANGEABLE = (*requests.CHANGEABLE, *_TIMERS)
-
-_CREATE_SECONDS = metrics.get_meter("skerry").create_histogram(
-    "skerry.sandbox.create.duration",
-    unit="s",
-    description="From a valid create request to a sandbox that can run a command",
-    explicit_bucket_boundaries_advisory=[0.005 * 2 ** (step / 2) for step in range(28)],
-)
 
 
 class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
@@ -206,15 +199,20 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         with telemetry.span("record"):
             id, is_new = await self._intents.record_create(caller(), spec, heads, request_id)
         trace.get_current_span().set_attribute("skerry.sandbox.id", id)
+        logs.note(sandbox=id)
         if not is_new:
             return await self._intents.finish_create(id)
-        self._saving_traces[id] = in_background(self._save_trace(id, asyncio.current_task()))
+        create = create_metrics.Create(could_use_pool=slots.kind_for(spec, heads) is not None)
+        saving = self._save_trace(id, asyncio.current_task(), create)
+        self._saving_traces[id] = in_background(saving)
         try:
             sandbox = await self._finish_create(id)
+            create.error, create.vmm = None, sandbox.vmm or ""
         except SkerryError as error:
-            _CREATE_SECONDS.record(time.monotonic() - started, {"error.type": error.code.name})
+            create.error = error
             raise
-        _CREATE_SECONDS.record(time.monotonic() - started, {"skerry.vmm": sandbox.vmm or ""})
+        finally:
+            create.seconds = time.monotonic() - started
         return sandbox
 
     async def _finish_create(self, id: str) -> sandboxes.Sandbox:
@@ -256,11 +254,14 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
     async def _find(self, id_or_name: str) -> sandboxes.Sandbox:
         return await requests.find_sandbox(self._database, id_or_name)
 
-    async def _save_trace(self, id: str, create: asyncio.Task[object] | None) -> None:
+    async def _save_trace(
+        self, id: str, call: asyncio.Task[object] | None, create: create_metrics.Create
+    ) -> None:
         """Waits for the create's outermost span to end, so its caller does not wait for this."""
-        assert create is not None
+        assert call is not None
         try:
-            await asyncio.wait([create])
+            await asyncio.wait([call])
+            create_metrics.record(create, telemetry.gathered())
             await traces.save(self._database, id, telemetry.gathered().SerializeToString())
         finally:
             del self._saving_traces[id]

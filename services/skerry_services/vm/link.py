@@ -12,7 +12,7 @@ from skerry import errors
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry.internal.v1.common_pb2 import Failure
 from skerry.internal.v1.controller_pb2_grpc import NodeStreamServiceStub
-from skerry_common import telemetry
+from skerry_common import logs, telemetry
 from skerry_common.interceptor import explaining_failures
 from skerry_common.tasks import in_background
 from skerry_services.vm.commands import Commands
@@ -79,6 +79,7 @@ class Link:
 
     async def _obey(self, command: pb.Command, outbox: _Outbox) -> None:
         result, kind = pb.CommandResult(sequence=command.sequence), command.WhichOneof("command")
+        logs.note_sandbox_of(kind and getattr(command, kind))
         with telemetry.collecting() as spans:
             try:
                 with (
