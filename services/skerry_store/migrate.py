@@ -14,7 +14,10 @@ async def migrate(
     connection: "asyncpg.Connection[asyncpg.Record]", folder: Path = MIGRATIONS
 ) -> None:
     """All of the pending ones are applied, or none. Several processes may call this at once."""
-    scripts = {int(path.name.partition("_")[0]): path for path in folder.glob("*.sql")}
+    scripts: dict[int, Path] = {}
+    for path in sorted(folder.glob("*.sql")):
+        if (other := scripts.setdefault(int(path.name.partition("_")[0]), path)) != path:
+            raise FailedPreconditionError(f"{other.name} and {path.name} have one number; fix that")
     try:
         async with connection.transaction():
             await connection.execute("SELECT pg_advisory_xact_lock($1)", _LOCK)
