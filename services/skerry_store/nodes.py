@@ -50,9 +50,13 @@ async def mark_connected(
     return row["drain_time"] is not None
 
 
-async def mark_warm_slots(database: Database, name: str, count: int) -> None:
+async def mark_warm_slots(database: Database, counts: dict[str, int]) -> None:
     await database.rows(
-        "UPDATE nodes SET warm_slots = $2 WHERE name = $1 AND connected", name, count
+        """
+        UPDATE nodes SET warm_slots = count FROM unnest($1::text[], $2::int[]) AS _(node, count)
+        WHERE name = node AND connected
+        """,
+        *(list(counts), list(counts.values())),
     )
 
 

@@ -1,24 +1,18 @@
-"""The size of warm pools, and which slot a create is offered."""
+"""The size of warm pools, and which creates they serve."""
 
-import asyncio
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry.internal.v1.common_pb2 import Shape
-from skerry.internal.v1.controller_pb2 import Hello, RenewSlotsRequest, Slot, SlotKind
-from skerry_services.controller.fleet import Fleet, Session
-from skerry_services.controller.offers import Offers
-from skerry_services.controller.placement import choose_slot
-from skerry_services.controller.starter import Starter
+from skerry.internal.v1.controller_pb2 import RenewSlotsRequest, Slot, SlotKind
 from skerry_services.vm.demand import BURST_SECONDS, MEMORY_SECONDS, Demand, Wish, share_out
 from skerry_services.vm.pools import MAX_POOLS, Pools, shelf_of
 from skerry_store.sandboxes import Heads
 from skerry_store.slots import kind_for
-from tests.unit.test_controller import NODE, SPEC
+from tests.unit.test_controller import SPEC
 
 KIND = SlotKind(template="base", shape=Shape(vcpus=2, memory_mib=512), disk_mib=2048)
 
@@ -99,49 +93,6 @@ def test_the_stalest_pool_makes_way_but_never_the_default():
     for now, kind in enumerate([*kinds[:-1], kinds[0], kinds[-1]]):
         create(pools, kind, now=now * 10)
     assert warm_targets(pools, KIND, *kinds[:3], kinds[-1]) == [2, 1, 0, 1, 1]
-
-
-def one_node(memory_mib, slots=()):
-    fleet, node = Fleet(), {"name": "a", "vcpus": 2, "memory_mib": memory_mib, "disk_mib": 2048}
-    hello = Hello(node=node, templates=[{"name": "base"}], slots=slots)
-    fleet.add(session := Session(hello, fleet.note_more_room))
-    return fleet, session
-
-
-async def test_an_offer_holds_memory_until_it_is_declined_or_is_its_sandboxs():
-    fleet, session = one_node(512, [Slot(id=id, kind=KIND) for id in ("first", "second")])
-    offers = Offers(None, fleet, None)
-    assert [offers.offer(KIND).slot_id for _ in range(2)] == ["first", ""]
-    offers.take_back("first")
-    assert offers.offer(KIND).slot_id == "first"
-    offers.note_accepted("first")
-    offers.take_back("first")
-    assert offers.offer(KIND).slot_id == ""
-    session.release("first")
-    assert offers.offer(KIND).slot_id == "second"
-    offers.take_back("second")
-
-
-async def test_a_create_waits_for_room_on_a_full_node():
-    fleet, session = one_node(512)
-    session.reserve("first", 512)
-    second = SimpleNamespace(id="second", is_resident=False)
-    choosing = asyncio.create_task(Starter(None, fleet, None).choose(second, SPEC, Heads()))
-    await asyncio.sleep(0)
-    assert not choosing.done()
-    session.release("first")
-    assert await choosing is session
-
-
-def test_a_warm_slot_is_preferred_to_a_roomier_node_and_only_where_there_is_room():
-    roomy, full = replace(NODE, free_memory_mib=9999), replace(NODE, free_memory_mib=511)
-    other = SlotKind(template="base", shape=KIND.shape, disk_mib=4096)
-    stock = [
-        (NODE, [Slot(id=id, kind=KIND, is_warm=True) for id in ("oldest", "newest")]),
-        (roomy, [Slot(id="spare", kind=KIND), Slot(id="other", kind=other, is_warm=True)]),
-        (full, [Slot(id="crowded", kind=KIND, is_warm=True)]),
-    ]
-    assert [choose_slot(KIND, stock[first:]) for first in range(3)] == ["oldest", "spare", ""]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ wanted.
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Collection
 
 from skerry.errors import SkerryError
@@ -14,7 +15,7 @@ from skerry.internal.v1 import controller_pb2 as pb
 from skerry_common import ids
 from skerry_common.layout import SNAPSHOT_PREFIX
 from skerry_common.tasks import all_settled, wait_for_event
-from skerry_services.controller.fleet import Fleet, Session
+from skerry_services.controller.fleet import Fleet
 from skerry_services.controller.objects import Objects, instance_of, stem_of
 from skerry_store import operations, snapshots
 from skerry_store.database import Database
@@ -61,7 +62,7 @@ class Collector:
                 for organisation_id in await snapshots.organisations(self._database):
                     await self._collect(organisation_id)
                 async with asyncio.timeout(_NODE_SECONDS):
-                    await all_settled(*map(self._prune, self._fleet.connected()))
+                    await self._prune()
             except (SkerryError, TimeoutError) as error:
                 _log.warning("garbage is left for later: %s", error)
                 self.run_soon()
@@ -84,8 +85,19 @@ class Collector:
             await self._objects.delete(organisation_id, first)
             await self._objects.delete(organisation_id, set(doomed) - first)
 
-    async def _prune(self, session: Session) -> None:
-        held = list((await session.send(pb.Command(prune=pb.PruneSnapshots()))).snapshot_ids)
+    async def _prune(self) -> None:
+        """Only the nodes that hold garbage hear of it."""
+        holders = self._fleet.index.snapshots
+        held = list(holders)
         uploading = {grant.snapshot_id for grant in self._objects.uploads()}
-        if doomed := set(held) - uploading - await snapshots.existing(self._database, held):
-            await session.send(pb.Command(prune=pb.PruneSnapshots(snapshot_ids=doomed)))
+        doomed = defaultdict[str, list[str]](list)
+        for id in set(held) - uploading - await snapshots.existing(self._database, held):
+            for name in holders.all(id):
+                doomed[name].append(id)
+        await all_settled(
+            *(
+                session.send(pb.Command(prune=pb.PruneSnapshots(snapshot_ids=theirs)))
+                for name, theirs in doomed.items()
+                if (session := self._fleet.get(name))
+            )
+        )

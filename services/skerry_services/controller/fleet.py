@@ -3,19 +3,28 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import TypeVar
 
-from skerry import errors
+from skerry import errors, limits
 from skerry.internal.v1 import controller_pb2 as pb
-from skerry_common import telemetry
+from skerry.internal.v1.common_pb2 import DISK_PRESSURE_UNSPECIFIED
+from skerry_common import ids, telemetry
 from skerry_common.calling import RESTART_SECONDS
+from skerry_common.layout import SNAPSHOT_PREFIX
 from skerry_common.tasks import wait_for_event
-from skerry_services.controller.placement import Candidate
+from skerry_services.controller import placement
+from skerry_services.controller.index import Holders, Index
+from skerry_services.controller.placement import Candidate, Need
 
 T = TypeVar("T")
+# A kind of slot, and whether they are warm.
+Shelf = tuple[bytes, bool]
 
+# Any more that a node says it holds count for nothing here, and are left for it to evict.
+_MAX_HELD = 100_000
 _PASSING = ("NODE_DISCONNECTED", "SERVICE_DOWN", "DATABASE_DOWN", "INTERRUPTED")
 
 
@@ -39,46 +48,106 @@ def is_passing(error: BaseException) -> bool:
 
 
 class Session:
-    """One stream from one node."""
+    """One stream from one node. While it is in a fleet, it keeps that fleet's indexes true."""
 
-    def __init__(self, hello: pb.Hello, on_release: Callable[[], object]) -> None:
+    def __init__(self, hello: pb.Hello) -> None:
         self.node = hello.node
         self.fingerprint = hello.fingerprint
-        # Its sandboxes are being suspended, so that it can stop.
-        self.is_leaving = False
         # None ends the stream. There is at most one command per sandbox in it.
         self.outbox: asyncio.Queue[pb.Command | None] = asyncio.Queue()
-        # Oldest first.
-        self.slots = {slot.id: slot for slot in hello.slots}
-        self._on_release = on_release
+        self.slots: dict[str, pb.Slot] = {}
+        self._shelves: dict[Shelf, dict[str, pb.Slot]] = {}
+        self._snapshots: set[str] = set()
+        self._fleet: Fleet | None = None
+        self._is_leaving = False
         self._templates = {template.name: template.disk_mib for template in hello.templates}
         self._memory_mib: dict[str, int] = {}
         self._used_memory_mib = 0
         self._sequence = itertools.count(1)
         self._awaited: dict[int, asyncio.Future[pb.CommandResult]] = {}
         self._is_closed = False
+        self.note_load(hello.load)
+        for slot in hello.slots:
+            self.add_slot(slot)
 
-    def candidate(self, sandbox_id: str) -> Candidate:
-        """Whatever that sandbox has here counts as free, as a new VM would take its place."""
-        node = self.node
-        free_mib = node.memory_mib - self._used_memory_mib + self._memory_mib.get(sandbox_id, 0)
-        return Candidate(
-            node.name,
-            node.vcpus,
-            node.memory_mib,
-            node.disk_mib,
-            free_mib,
-            self._templates,
-            self.fingerprint,
+    @property
+    def is_leaving(self) -> bool:
+        """It is given no sandbox that it does not have already, and its slots are not offered."""
+        return self._is_leaving
+
+    @is_leaving.setter
+    def is_leaving(self, is_leaving: bool) -> None:
+        if is_leaving != self._is_leaving:
+            self._is_leaving = is_leaving
+            self._publish(may_have_room=not is_leaving)
+
+    def candidate_for_own(self, sandbox_id: str) -> Candidate:
+        """The sandbox's memory counts as free, as a new VM would take its place.
+
+        There is no other node to prefer, so the disk is left to this one, which knows it best.
+        """
+        return replace(
+            self.candidate,
+            free_memory_mib=self.candidate.free_memory_mib + self._memory_mib.get(sandbox_id, 0),
+            is_leaving=False,
+            disk_pressure=DISK_PRESSURE_UNSPECIFIED,
         )
 
     def reserve(self, sandbox_id: str, memory_mib: int) -> None:
-        self._used_memory_mib += memory_mib - self._memory_mib.get(sandbox_id, 0)
-        self._memory_mib[sandbox_id] = memory_mib
+        if more_mib := memory_mib - self._memory_mib.get(sandbox_id, 0):
+            self._memory_mib[sandbox_id] = memory_mib
+            self._used_memory_mib += more_mib
+            self._publish(may_have_room=more_mib < 0)
 
     def release(self, sandbox_id: str) -> None:
-        self._used_memory_mib -= self._memory_mib.pop(sandbox_id, 0)
-        self._on_release()
+        self.reserve(sandbox_id, 0)
+        self._memory_mib.pop(sandbox_id, None)
+
+    def note_load(self, load: pb.Load) -> None:
+        for id in self._snapshots.intersection(load.snapshots_lost):
+            self._snapshots.remove(id)
+            if self._fleet:
+                self._fleet.index.snapshots.remove(id, self.node.name)
+        for id in load.snapshots_gained:
+            if ids.has_form(SNAPSHOT_PREFIX, id) and len(self._snapshots) < _MAX_HELD:
+                self._snapshots.add(id)
+                if self._fleet:
+                    self._fleet.index.snapshots.add(id, self.node.name)
+        self._load = load
+        self._publish(may_have_room=True)
+
+    def add_slot(self, slot: pb.Slot) -> None:
+        self.remove_slot(slot.id)
+        shelf = _shelf(slot.kind, slot.is_warm)
+        self.slots[slot.id] = self._shelves.setdefault(shelf, {})[slot.id] = slot
+        if self._fleet:
+            self._fleet.shelves.add(shelf, self.node.name)
+            self._fleet.restocked.add(self)
+
+    def remove_slot(self, id: str) -> pb.Slot | None:
+        if slot := self.slots.pop(id, None):
+            shelf = _shelf(slot.kind, slot.is_warm)
+            del self._shelves[shelf][id]
+            if not self._shelves[shelf]:
+                del self._shelves[shelf]
+                if self._fleet:
+                    self._fleet.shelves.remove(shelf, self.node.name)
+            if self._fleet:
+                self._fleet.restocked.add(self)
+        return slot
+
+    def slots_on(self, shelf: Shelf) -> Iterator[pb.Slot]:
+        """Oldest first."""
+        return iter(self._shelves[shelf].values())
+
+    def enter(self, fleet: "Fleet") -> None:
+        self._fleet = fleet
+        for id in self._snapshots:
+            fleet.index.snapshots.add(id, self.node.name)
+        for shelf in self._shelves:
+            fleet.shelves.add(shelf, self.node.name)
+        fleet.restocked.add(self)
+        self._publish(may_have_room=True)
 
     async def send(self, command: pb.Command) -> pb.CommandResult:
         if self._is_closed:
@@ -109,27 +178,93 @@ class Session:
         for answer in self._awaited.values():
             if not answer.done():
                 answer.set_exception(_away(self.node.name))
+        if fleet := self._fleet:
+            self._fleet = None
+            fleet.index.remove(self.node.name)
+            for id in self._snapshots:
+                fleet.index.snapshots.remove(id, self.node.name)
+            for shelf in self._shelves:
+                fleet.shelves.remove(shelf, self.node.name)
+            fleet.restocked.discard(self)
+
+    def _publish(self, *, may_have_room: bool) -> None:
+        node = self.node
+        self.candidate: Candidate = Candidate(
+            node.name,
+            node.vcpus,
+            node.memory_mib,
+            node.disk_mib,
+            node.memory_mib - self._used_memory_mib,
+            self._templates,
+            self.fingerprint,
+            self._is_leaving,
+            self._load.cpu_percent,
+            self._load.free_disk_mib,
+            self._load.disk_pressure,
+            self._snapshots,
+        )
+        if self._fleet:
+            self._fleet.index.put(self.candidate)
+            if may_have_room:
+                self._fleet.note_more_room(self.candidate)
 
 
 class Fleet:
     """Lookups wait a little for a node, so that a restart on either side fails no call."""
 
     def __init__(self) -> None:
+        self.index = Index()
+        self.shelves = Holders[Shelf]()
+        # Those whose slots have changed since their count was recorded.
+        self.restocked: set[Session] = set()
         self._sessions: dict[str, Session] = {}
         self._arrival = asyncio.Event()
-        self._more_room = asyncio.Event()
+        # By the node that they are tied to, if any, and then in the order of their coming.
+        self._waiting: dict[str | None, dict[asyncio.Event, Need]] = {}
 
     def add(self, session: Session) -> None:
+        self.drop(session.node.name)
         self._sessions[session.node.name] = session
+        session.enter(self)
         self._arrival.set()
-        self.note_more_room()
 
-    def note_more_room(self) -> None:
-        self._more_room.set()
-        self._more_room = asyncio.Event()
+    def choose(self, need: Need) -> Session:
+        """Only a need that no node could ever meet has them all looked at, to say why."""
+        nodes = self.index.shortlist(need) or [each.candidate for each in self._sessions.values()]
+        return self._sessions[placement.choose(need, nodes).name]
 
-    async def wait_for_more_room(self, at_most_seconds: float) -> None:
-        await wait_for_event(self._more_room, at_most_seconds)
+    def stock(self, kind: pb.SlotKind) -> Iterator[tuple[Candidate, Iterator[pb.Slot]]]:
+        """Some of the nodes that have such slots, each with its own."""
+        for shelf in (_shelf(kind, True), _shelf(kind, False)):
+            for name in self.shelves.sample(shelf):
+                yield self._sessions[name].candidate, self._sessions[name].slots_on(shelf)
+
+    def note_more_room(self, node: Candidate) -> None:
+        """Wakes no more than the room will do for, or a full fleet would spend itself on them."""
+        for event in self._waiting.get(node.name, ()):
+            event.set()
+        free_mib = node.free_memory_mib
+        for event, need in self._waiting.get(None, {}).items():
+            if free_mib < limits.MIN_MEMORY_MIB:
+                break
+            if (
+                need.memory_mib <= free_mib
+                and not event.is_set()
+                and placement.has_room(need, node)
+                and placement.is_able(need, node)
+            ):
+                event.set()
+                free_mib -= need.memory_mib
+
+    async def wait_for_room(self, need: Need, node: str | None, at_most_seconds: float) -> None:
+        event, waiting = asyncio.Event(), self._waiting.setdefault(node, {})
+        waiting[event] = need
+        try:
+            await wait_for_event(event, at_most_seconds)
+        finally:
+            del waiting[event]
+            if not waiting:
+                del self._waiting[node]
 
     def drop(self, name: str) -> None:
         if session := self._sessions.pop(name, None):
@@ -147,8 +282,9 @@ class Fleet:
             raise _away(name, errors.UnavailableError)
         return session
 
-    async def sessions(self) -> dict[str, Session]:
-        return await self._patiently(lambda: self._sessions)
+    async def wait_for_a_node(self) -> None:
+        if not self._sessions:
+            await self._patiently(lambda: self._sessions)
 
     async def _patiently(self, look: Callable[[], T]) -> T:
         with suppress(TimeoutError):
@@ -157,3 +293,7 @@ class Fleet:
                     self._arrival.clear()
                     await self._arrival.wait()
         return look()
+
+
+def _shelf(kind: pb.SlotKind, is_warm: bool) -> Shelf:
+    return kind.SerializeToString(deterministic=True), is_warm

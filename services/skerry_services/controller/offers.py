@@ -9,8 +9,10 @@ from skerry_common.tasks import all_settled, in_background
 from skerry_services.controller import placement
 from skerry_services.controller.fleet import Fleet, Session
 from skerry_services.controller.objects import Objects
+from skerry_services.controller.placement import Need
 from skerry_store import nodes, snapshots
 from skerry_store.database import Database
+from skerry_store.sandboxes import Sandbox
 
 # Then its id may be that of a sandbox which never came for it, so it is not offered again.
 _LAPSE_SECONDS = 5
@@ -24,32 +26,37 @@ class Offers:
         self._database = database
         self._fleet = fleet
         self._objects = objects
-        self._offered: dict[str, asyncio.TimerHandle] = {}
+        self._offered: dict[str, tuple[Session, asyncio.TimerHandle]] = {}
 
     def offer(self, kind: pb.SlotKind) -> pb.OfferSlotResponse:
-        stock = [
-            (each.candidate(""), [s for s in each.slots.values() if s.id not in self._offered])
-            for each in self._fleet.connected()
-            if not each.is_leaving
-        ]
-        id = placement.choose_slot(kind, stock)
-        if (session := self._holder(id)) is None:
+        stock = (
+            (node, oldest)
+            for node, slots in self._fleet.stock(kind)
+            if (oldest := next((slot for slot in slots if slot.id not in self._offered), None))
+        )
+        shape = kind.shape
+        chosen = placement.choose_slot(Need(shape.vcpus, shape.memory_mib, kind.disk_mib), stock)
+        if not (chosen and (session := self._fleet.get(chosen[0]))):
             return pb.OfferSlotResponse()
-        session.reserve(_hold_for(id), kind.shape.memory_mib)
-        self._offered[id] = asyncio.get_running_loop().call_later(_LAPSE_SECONDS, self._lapse, id)
+        id = chosen[1].id
+        session.reserve(_hold_for(id), shape.memory_mib)
+        lapse = asyncio.get_running_loop().call_later(_LAPSE_SECONDS, self._lapse, id)
+        self._offered[id] = session, lapse
         return pb.OfferSlotResponse(slot_id=id, node=session.node.name, vmm=session.node.vmm)
 
     def take_back(self, id: str) -> None:
-        if offer := self._offered.pop(id, None):
-            offer.cancel()
-            for session in self._fleet.connected():
-                session.release(_hold_for(id))
+        if id in self._offered:
+            session, lapse = self._offered.pop(id)
+            lapse.cancel()
+            session.release(_hold_for(id))
 
-    def note_accepted(self, id: str) -> None:
-        """A sandbox has that id. The offer may have been an earlier controller's."""
-        self.take_back(id)
-        if session := self._holder(id):
-            session.reserve(id, session.slots.pop(id).kind.shape.memory_mib)
+    def note_accepted(self, sandbox: Sandbox) -> None:
+        """It may be in a slot, and the offer may have been an earlier controller's."""
+        if sandbox.node and (session := self._fleet.get(sandbox.node)):
+            session.remove_slot(sandbox.id)
+            # Before the offer's hold ends, so that its memory never seems free.
+            session.reserve(sandbox.id, sandbox.spec.memory_mib)
+        self.take_back(sandbox.id)
 
     async def renew(self, change: pb.RenewSlotsRequest) -> None:
         snapshot = await snapshots.get(self._database, change.kind.snapshot_id)
@@ -58,11 +65,13 @@ class Offers:
             async with self._objects.fetching(snapshot) as content:
                 await session.send(pb.Command(renew=pb.RenewPools(change=change, content=content)))
 
+        holders = {name for id in change.replaced for name in self._fleet.index.snapshots.all(id)}
         await all_settled(
             *(
                 renew_on(session)
-                for session in self._fleet.connected()
-                if session.fingerprint == snapshot.fingerprint
+                for session in map(self._fleet.get, holders)
+                if session
+                and session.fingerprint == snapshot.fingerprint
                 and any(s.kind.snapshot_id in change.replaced for s in session.slots.values())
             )
         )
@@ -71,22 +80,32 @@ class Offers:
         """Not at each change, which would add a commit to every create."""
         while True:
             await asyncio.sleep(_COUNT_INTERVAL_SECONDS)
-            for session in self._fleet.connected():
-                count = sum(slot.is_warm for slot in session.slots.values())
-                if count != session.node.warm_slots:
-                    try:
-                        await nodes.mark_warm_slots(self._database, session.node.name, count)
-                        session.node.warm_slots = count
-                    except UnavailableError as error:
-                        _log.warning("%s", error)
+            counts = {
+                session: count
+                for session in self._fleet.restocked
+                if (count := sum(slot.is_warm for slot in session.slots.values()))
+                != session.node.warm_slots
+            }
+            self._fleet.restocked.clear()
+            if counts:
+                await self._record(counts)
 
-    def _holder(self, id: str) -> Session | None:
-        return next((each for each in self._fleet.connected() if id in each.slots), None)
+    async def _record(self, counts: dict[Session, int]) -> None:
+        try:
+            by_name = {session.node.name: count for session, count in counts.items()}
+            await nodes.mark_warm_slots(self._database, by_name)
+        except UnavailableError as error:
+            _log.warning("%s", error)
+            self._fleet.restocked.update(s for s in counts if self._fleet.get(s.node.name) is s)
+        else:
+            for session, count in counts.items():
+                session.node.warm_slots = count
 
     def _lapse(self, id: str) -> None:
+        # The node may have joined again since.
+        session = self._fleet.get(self._offered[id][0].node.name)
         self.take_back(id)
-        if session := self._holder(id):
-            del session.slots[id]
+        if session and session.remove_slot(id):
             in_background(session.send(pb.Command(discard=pb.DiscardSlot(slot_id=id))))
 
 

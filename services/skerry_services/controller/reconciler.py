@@ -165,7 +165,7 @@ class Reconciler:
 
     async def _create(self, sandbox: Sandbox) -> None:
         heads = Heads(sandbox.memory_snapshot, sandbox.disk_snapshot)
-        self.offers.note_accepted(sandbox.id)
+        self.offers.note_accepted(sandbox)
         try:
             placed = sandbox if sandbox.node else await self._place(sandbox, heads)
             if placed and not await self._start(placed, heads):

@@ -44,7 +44,7 @@ class Roster:
             self.liveness.hear(name, time.monotonic())
             # An earlier stream from this node may not have been seen to die yet.
             self._fleet.drop(name)
-            session = Session(hello, self._fleet.note_more_room)
+            session = Session(hello)
             corrections = await self._take_back(hello)
             recorded = await sandboxes.on_node(self._database, name)
             differences = resync.compare(recorded, hello.sandboxes)

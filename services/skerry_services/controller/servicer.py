@@ -100,9 +100,11 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
                     case "heartbeat":
                         self._reconciler.roster.answer(session, message.heartbeat)
                     case "slot_ready":
-                        session.slots[message.slot_ready.id] = message.slot_ready
+                        session.add_slot(message.slot_ready)
                     case "slot_gone":
-                        session.slots.pop(message.slot_gone, None)
+                        session.remove_slot(message.slot_gone)
+                    case "load":
+                        session.note_load(message.load)
         finally:
             session.outbox.put_nowait(None)
 

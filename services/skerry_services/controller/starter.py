@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from google.protobuf.empty_pb2 import Empty
+from opentelemetry import trace
 
 from skerry import limits
 from skerry.errors import ResourceExhaustedError, SkerryError
@@ -16,7 +17,8 @@ from skerry_services.controller import placement
 from skerry_services.controller.fleet import Fleet, Session
 from skerry_services.controller.mounts import Mounts
 from skerry_services.controller.objects import Objects
-from skerry_store import sandboxes, secrets, slots, snapshots
+from skerry_services.controller.placement import Need
+from skerry_store import sandboxes, secrets, slots, snapshots, volumes
 from skerry_store.database import Database
 from skerry_store.lifecycle import State
 from skerry_store.sandboxes import Heads, Sandbox, Spec
@@ -35,27 +37,45 @@ class Starter:
         It waits a little for room. The caller must reserve the memory before it awaits anything.
         """
         deadline = time.monotonic() + limits.QUEUE_SECONDS
+        need = await self._need(sandbox, spec, heads)
+        node = sandbox.node if sandbox.is_pinned else None
         while True:
             try:
-                return await self._choose_now(sandbox, spec, heads)
+                return await self._choose_now(sandbox, need, node)
             except ResourceExhaustedError:
                 if (seconds_left := deadline - time.monotonic()) <= 0:
                     raise
-            await self._fleet.wait_for_more_room(seconds_left)
+            await self._fleet.wait_for_room(need, node, seconds_left)
 
-    async def _choose_now(self, sandbox: Sandbox, spec: Spec, heads: Heads | None) -> Session:
-        source = heads and heads.disk_snapshot
-        snapshot = await snapshots.get(self._database, source) if source else None
-        if sandbox.is_pinned and sandbox.node:
-            sessions = {sandbox.node: await self._fleet.session(sandbox.node)}
-        else:
-            sessions = await self._fleet.sessions()
-        nodes = [each.candidate(sandbox.id) for each in sessions.values() if not each.is_leaving]
-        if snapshot and heads and heads.memory_snapshot:
-            nodes = list(placement.for_memory_of(snapshot, nodes))
-        elif heads and not snapshot:
-            nodes = list(placement.for_template(spec, nodes))
-        return sessions[placement.choose(spec, nodes, snapshot.node if snapshot else None).name]
+    async def _choose_now(self, sandbox: Sandbox, need: Need, node: str | None) -> Session:
+        if node:
+            session = await self._fleet.session(node)
+            placement.choose(need, [session.candidate_for_own(sandbox.id)])
+            return session
+        await self._fleet.wait_for_a_node()
+        session = self._fleet.choose(need)
+        why = placement.explain(need, session.candidate)
+        trace.get_current_span().set_attribute("skerry.placement", why)
+        return session
+
+    async def _need(self, sandbox: Sandbox, spec: Spec, heads: Heads | None) -> Need:
+        wanted, fingerprint = [heads.disk_snapshot if heads else None], None
+        if heads and heads.memory_snapshot and heads.disk_snapshot:
+            snapshot = await snapshots.get(self._database, heads.disk_snapshot)
+            fingerprint = snapshot.fingerprint or ""
+        if sandbox.state == State.CREATING:
+            for mount in spec.volumes:
+                if not mount.is_clone:
+                    volume = await volumes.find(self._database, sandbox.project_id, mount.volume)
+                    wanted.append(volume.snapshot_id)
+        return Need(
+            spec.vcpus,
+            spec.memory_mib,
+            spec.disk_mib,
+            template=spec.template if heads and not heads.disk_snapshot else "",
+            fingerprint=fingerprint,
+            snapshots=frozenset(filter(None, wanted)),
+        )
 
     async def fetch(self, session: Session, snapshot_id: str) -> None:
         async with self._fetching(snapshot_id) as fetch:

@@ -14,6 +14,7 @@ from skerry_services.vm.commands import Commands
 from skerry_services.vm.lanes import Lanes
 from skerry_services.vm.launcher import Launcher
 from skerry_services.vm.link import Link
+from skerry_services.vm.load import Load
 from skerry_services.vm.manifests import Manifests, folder_in
 from skerry_services.vm.pools import Pools
 from skerry_services.vm.sandboxes import Sandboxes
@@ -72,13 +73,14 @@ async def main(service: serving.Service) -> None:
     )
     sandboxes = Sandboxes(manifests, workers, launcher, slots)
     commands = Commands(sandboxes, slots, workers)
+    load = Load(pool, on_lost=slots.close_pools)
 
     async def join() -> None:
         await sandboxes.synchronised.wait()
-        link = Link(channel, description, sandboxes, slots, commands, service.ready)
+        link = Link(channel, description, sandboxes, slots, load, commands, service.ready)
         await asyncio.gather(link.stay_joined(), slots.keep_filled())
 
-    await asyncio.gather(sandboxes.watch(), sandboxes.repair(), join())
+    await asyncio.gather(sandboxes.watch(), sandboxes.repair(), load.watch(workers), join())
 
 
 serving.run("vm", main)

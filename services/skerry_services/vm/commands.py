@@ -4,8 +4,7 @@ from skerry.errors import FailedPreconditionError
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry.internal.v1 import dataplane_pb2, gateway_pb2, volume_pb2
 from skerry.internal.v1.common_pb2 import StoredSnapshot
-from skerry_common import ids, telemetry
-from skerry_common.layout import SNAPSHOT_PREFIX
+from skerry_common import telemetry
 from skerry_common.workers import Workers, call_dataplane, call_gateway, call_volume
 from skerry_services.vm import launcher
 from skerry_services.vm.sandboxes import Sandboxes
@@ -40,7 +39,7 @@ class Commands:
             case "fetch":
                 await launcher.fetch(self._workers, command.fetch)
             case "prune":
-                return await self._prune(command.prune)
+                await self._prune(command.prune)
             case "discard":
                 self._slots.discard(command.discard.slot_id)
             case "renew":
@@ -111,11 +110,8 @@ class Commands:
         with telemetry.span("store"):
             return await call_volume(self._volume.StoreSnapshot, request, timeout_seconds=None)
 
-    async def _prune(self, command: pb.PruneSnapshots) -> pb.CommandResult:
+    async def _prune(self, command: pb.PruneSnapshots) -> None:
         self._slots.close_pools(command.snapshot_ids)
         for id in command.snapshot_ids:
             request = volume_pb2.DeleteSnapshotRequest(snapshot_id=id)
             await call_volume(self._volume.DeleteSnapshot, request)
-        listing = await call_volume(self._volume.ListSnapshots, volume_pb2.ListSnapshotsRequest())
-        left = [id for id in listing.snapshot_ids if ids.has_form(SNAPSHOT_PREFIX, id)]
-        return pb.CommandResult(snapshot_ids=left)

@@ -16,6 +16,7 @@ from skerry_common import logs, telemetry
 from skerry_common.interceptor import explaining_failures
 from skerry_common.tasks import in_background
 from skerry_services.vm.commands import Commands
+from skerry_services.vm.load import Load
 from skerry_services.vm.sandboxes import Sandboxes
 from skerry_services.vm.slots import Slots
 
@@ -32,6 +33,7 @@ class Link:
         description: pb.Hello,
         sandboxes: Sandboxes,
         slots: Slots,
+        load: Load,
         commands: Commands,
         on_welcome: Callable[[], Awaitable[None]],
     ) -> None:
@@ -39,6 +41,7 @@ class Link:
         self._description = description
         self._sandboxes = sandboxes
         self._slots = slots
+        self._load = load
         self._commands = commands
         self._on_welcome = on_welcome
         self._last_complaint = ""
@@ -49,6 +52,7 @@ class Link:
         # The queue holds one result per command in flight, and a report or two per machine.
         outbox: _Outbox = asyncio.Queue()
         hello = pb.Hello(sandboxes=self._sandboxes.reports(), slots=self._slots.reports())
+        hello.load.CopyFrom(self._load.report_to(outbox.put_nowait))
         hello.MergeFrom(self._description)
         outbox.put_nowait(pb.JoinRequest(hello=hello))
         self._sandboxes.on_report = lambda report: outbox.put_nowait(pb.JoinRequest(report=report))

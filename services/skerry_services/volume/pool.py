@@ -12,11 +12,19 @@ from pathlib import Path
 from typing import Self
 
 from skerry.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError
+from skerry.internal.v1 import volume_pb2
+from skerry.internal.v1.common_pb2 import (
+    DISK_PRESSURE_FULL,
+    DISK_PRESSURE_LOW,
+    DISK_PRESSURE_UNSPECIFIED,
+)
 from skerry_common import btrfs, files, ids, tools
 from skerry_common.layout import DISK, FROZEN, LIVE_FILES, MEMORY, SNAPSHOT_PREFIX, Layout, file_in
 
 # What is kept for the machines that already run.
-_RESERVE_BYTES = 512 << 20
+_RESERVE_MIB = 512
+# A pool is low with less than a tenth of it free, within these bounds.
+_LOW_MIB = (1 << 10, 32 << 10)
 # Past this, reflinks would take longer than the commit that a subvolume's snapshot needs.
 _MAX_REFLINKED_EXTENTS = 5000
 _LINEAGE = "lineage.json"
@@ -54,6 +62,31 @@ class Pool:
     @property
     def size_mib(self) -> int:
         return shutil.disk_usage(self.layout.pool).total >> 20
+
+    @property
+    def free_mib(self) -> int:
+        """The pool may be a sparse file, which can promise more than the disk under it has."""
+        return min(shutil.disk_usage(at).free for at in (self.layout.pool, self.layout.home)) >> 20
+
+    @property
+    def low_mib(self) -> int:
+        least, most = _LOW_MIB
+        return min(max(self.size_mib // 10, least), most)
+
+    def describe(self) -> volume_pb2.Pool:
+        free_mib, pressure = self.free_mib, DISK_PRESSURE_UNSPECIFIED
+        if free_mib < self.low_mib:
+            pressure = DISK_PRESSURE_FULL if free_mib < _RESERVE_MIB else DISK_PRESSURE_LOW
+        return volume_pb2.Pool(
+            size_mib=self.size_mib,
+            free_mib=free_mib,
+            pressure=pressure,
+            snapshot_ids=self.users_snapshots(),
+        )
+
+    def users_snapshots(self) -> list[str]:
+        names = (folder.name for folder in (self.layout.pool / "snapshots").iterdir())
+        return sorted(name for name in names if name.startswith(f"{SNAPSHOT_PREFIX}-"))
 
     def import_image(self, image: str) -> int:
         """Returns the size of its disk in MiB, or 0 if it has none."""
@@ -144,13 +177,9 @@ class Pool:
         return found
 
     def check_room(self) -> None:
-        """The pool may be a sparse file, which can promise more than the disk under it has."""
-        free_bytes = min(
-            shutil.disk_usage(each).free for each in (self.layout.pool, self.layout.home)
-        )
-        if free_bytes < _RESERVE_BYTES:
+        if (free_mib := self.free_mib) < _RESERVE_MIB:
             raise ResourceExhaustedError(
-                f"the node has only {free_bytes >> 20} MiB of disk free; delete sandboxes or free "
+                f"the node has only {free_mib} MiB of disk free; delete sandboxes or free "
                 "some space",
                 "DISK_FULL",
             )

@@ -1,5 +1,5 @@
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
@@ -10,7 +10,7 @@ from skerry.internal.v1 import volume_pb2_grpc
 from skerry.internal.v1.common_pb2 import StoredSnapshot
 from skerry_common.interceptor import Context
 from skerry_common.layout import Layout
-from skerry_common.tasks import KeyedLock
+from skerry_common.tasks import KeyedLock, wait_for_event
 from skerry_services.volume import volumes
 from skerry_services.volume.objects import Objects
 from skerry_services.volume.pool import Pool
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Rest = TypeVarTuple("Rest")
 
+_WATCH_SECONDS = 2
+
 
 class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
     def __init__(self, layout: Layout, pool: Pool, objects: "ObjectServiceAsyncStub") -> None:
@@ -30,6 +32,7 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
         self._layout = layout
         self._pool = pool
         self._turn = KeyedLock()
+        self._snapshots_changed = asyncio.Event()
 
     async def ImportImage(
         self, request: pb.ImportImageRequest, context: Context
@@ -76,11 +79,15 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
         self, request: pb.StoreSnapshotRequest, context: Context
     ) -> StoredSnapshot:
         objects = Objects(self._objects, request.ticket)
+        self._note_snapshots_changed()
         async with self._turn(request.snapshot_id):
             return await self._transfer.store(objects, request.snapshot_id, request.parents)
 
     async def FetchSnapshot(self, request: pb.FetchSnapshotRequest, context: Context) -> Empty:
+        is_new = not self._layout.snapshot(request.snapshot.snapshot_id).exists()
         await self._transfer.fetch(Objects(self._objects, request.ticket), request.snapshot)
+        if is_new:
+            self._note_snapshots_changed()
         return Empty()
 
     async def ListSnapshots(
@@ -90,10 +97,26 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
 
     async def DeleteSnapshot(self, request: pb.DeleteSnapshotRequest, context: Context) -> Empty:
         await self._in_turn(self._pool.delete_snapshot, request.snapshot_id)
+        self._note_snapshots_changed()
         return Empty()
 
     async def GetPool(self, request: pb.GetPoolRequest, context: Context) -> pb.Pool:
-        return pb.Pool(size_mib=self._pool.size_mib)
+        return self._pool.describe()
+
+    async def WatchPool(
+        self, request: pb.GetPoolRequest, context: Context
+    ) -> AsyncIterator[pb.Pool]:
+        last = None
+        while True:
+            changed = self._snapshots_changed
+            if (pool := self._pool.describe()) != last:
+                yield (last := pool)
+            await wait_for_event(changed, _WATCH_SECONDS)
+
+    def _note_snapshots_changed(self) -> None:
+        """A resume may come right after its suspend, and should find the node that holds it."""
+        self._snapshots_changed.set()
+        self._snapshots_changed = asyncio.Event()
 
     async def _in_turn(self, operation: Callable[[str, *Rest], T], id: str, *rest: *Rest) -> T:
         async with self._turn(id):

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,6 +18,29 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _DiskPressure:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DiskPressureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DiskPressure.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DISK_PRESSURE_UNSPECIFIED: _DiskPressure.ValueType  # 0
+    """There is room."""
+    DISK_PRESSURE_LOW: _DiskPressure.ValueType  # 1
+    """The node is evicting snapshots."""
+    DISK_PRESSURE_FULL: _DiskPressure.ValueType  # 2
+    """What is left is kept for the machines that already run."""
+
+class DiskPressure(_DiskPressure, metaclass=_DiskPressureEnumTypeWrapper): ...
+
+DISK_PRESSURE_UNSPECIFIED: DiskPressure.ValueType  # 0
+"""There is room."""
+DISK_PRESSURE_LOW: DiskPressure.ValueType  # 1
+"""The node is evicting snapshots."""
+DISK_PRESSURE_FULL: DiskPressure.ValueType  # 2
+"""What is left is kept for the machines that already run."""
+Global___DiskPressure: _TypeAlias = DiskPressure  # noqa: Y015
 
 @_typing.final
 class Shape(_message.Message):

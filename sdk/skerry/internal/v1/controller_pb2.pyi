@@ -271,6 +271,7 @@ class JoinRequest(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     SLOT_READY_FIELD_NUMBER: _builtins.int
     SLOT_GONE_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     slot_gone: _builtins.str
     @_builtins.property
@@ -284,6 +285,8 @@ class JoinRequest(_message.Message):
     @_builtins.property
     def slot_ready(self) -> Global___Slot: ...
     @_builtins.property
+    def load(self) -> Global___Load: ...
+    @_builtins.property
     def heartbeat(self) -> Global___Heartbeat: ...
     def __init__(
         self,
@@ -293,13 +296,14 @@ class JoinRequest(_message.Message):
         report: Global___SandboxReport | None = ...,
         slot_ready: Global___Slot | None = ...,
         slot_gone: _builtins.str = ...,
+        load: Global___Load | None = ...,
         heartbeat: Global___Heartbeat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "hello", b"hello", "message", b"message", "report", b"report", "result", b"result", "slot_gone", b"slot_gone", "slot_ready", b"slot_ready"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "hello", b"hello", "load", b"load", "message", b"message", "report", b"report", "result", b"result", "slot_gone", b"slot_gone", "slot_ready", b"slot_ready"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "hello", b"hello", "message", b"message", "report", b"report", "result", b"result", "slot_gone", b"slot_gone", "slot_ready", b"slot_ready"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat", b"heartbeat", "hello", b"hello", "load", b"load", "message", b"message", "report", b"report", "result", b"result", "slot_gone", b"slot_gone", "slot_ready", b"slot_ready"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "result", "report", "slot_ready", "slot_gone", "heartbeat"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["hello", "result", "report", "slot_ready", "slot_gone", "load", "heartbeat"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -389,6 +393,7 @@ class Hello(_message.Message):
     SANDBOXES_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     dataplane_address: _builtins.str
     """Where the API reaches this node's data plane."""
     fingerprint: _builtins.str
@@ -401,6 +406,8 @@ class Hello(_message.Message):
     def sandboxes(self) -> _containers.RepeatedCompositeFieldContainer[Global___SandboxReport]: ...
     @_builtins.property
     def slots(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slot]: ...
+    @_builtins.property
+    def load(self) -> Global___Load: ...
     def __init__(
         self,
         *,
@@ -410,14 +417,55 @@ class Hello(_message.Message):
         sandboxes: _abc.Iterable[Global___SandboxReport] | None = ...,
         fingerprint: _builtins.str = ...,
         slots: _abc.Iterable[Global___Slot] | None = ...,
+        load: Global___Load | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataplane_address", b"dataplane_address", "fingerprint", b"fingerprint", "node", b"node", "sandboxes", b"sandboxes", "slots", b"slots", "templates", b"templates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataplane_address", b"dataplane_address", "fingerprint", b"fingerprint", "load", b"load", "node", b"node", "sandboxes", b"sandboxes", "slots", b"slots", "templates", b"templates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hello: _TypeAlias = Hello  # noqa: Y015
+
+@_typing.final
+class Load(_message.Message):
+    """What placement goes by, beside the memory that the controller counts itself. It is sent when it
+    has changed by enough to matter.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CPU_PERCENT_FIELD_NUMBER: _builtins.int
+    FREE_DISK_MIB_FIELD_NUMBER: _builtins.int
+    DISK_PRESSURE_FIELD_NUMBER: _builtins.int
+    SNAPSHOTS_GAINED_FIELD_NUMBER: _builtins.int
+    SNAPSHOTS_LOST_FIELD_NUMBER: _builtins.int
+    cpu_percent: _builtins.int
+    """Of all of the node's processors, over the last several seconds."""
+    free_disk_mib: _builtins.int
+    disk_pressure: _common_pb2.DiskPressure.ValueType
+    @_builtins.property
+    def snapshots_gained(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The snapshots that have come and gone since the last report. In a hello, all have come."""
+
+    @_builtins.property
+    def snapshots_lost(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        cpu_percent: _builtins.int = ...,
+        free_disk_mib: _builtins.int = ...,
+        disk_pressure: _common_pb2.DiskPressure.ValueType = ...,
+        snapshots_gained: _abc.Iterable[_builtins.str] | None = ...,
+        snapshots_lost: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu_percent", b"cpu_percent", "disk_pressure", b"disk_pressure", "free_disk_mib", b"free_disk_mib", "snapshots_gained", b"snapshots_gained", "snapshots_lost", b"snapshots_lost"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
 class SandboxReport(_message.Message):
@@ -879,7 +927,7 @@ Global___CaptureSandbox: _TypeAlias = CaptureSandbox  # noqa: Y015
 
 @_typing.final
 class PruneSnapshots(_message.Message):
-    """Deletes these from the node, and answers with the ones that it still has."""
+    """Deletes these from the node."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -982,7 +1030,6 @@ class CommandResult(_message.Message):
     MARKS_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     FREEZE_SECONDS_FIELD_NUMBER: _builtins.int
-    SNAPSHOT_IDS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     freeze_seconds: _builtins.float
     @_builtins.property
@@ -995,8 +1042,6 @@ class CommandResult(_message.Message):
     def marks(self) -> _common_pb2.ChangeMarks: ...
     @_builtins.property
     def snapshot(self) -> _common_pb2.StoredSnapshot: ...
-    @_builtins.property
-    def snapshot_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1007,11 +1052,10 @@ class CommandResult(_message.Message):
         marks: _common_pb2.ChangeMarks | None = ...,
         snapshot: _common_pb2.StoredSnapshot | None = ...,
         freeze_seconds: _builtins.float = ...,
-        snapshot_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "failure", b"failure", "marks", b"marks", "snapshot", b"snapshot", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "failure", b"failure", "freeze_seconds", b"freeze_seconds", "marks", b"marks", "sequence", b"sequence", "snapshot", b"snapshot", "snapshot_ids", b"snapshot_ids", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "failure", b"failure", "freeze_seconds", b"freeze_seconds", "marks", b"marks", "sequence", b"sequence", "snapshot", b"snapshot", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -336,15 +336,27 @@ class Pool(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SIZE_MIB_FIELD_NUMBER: _builtins.int
+    FREE_MIB_FIELD_NUMBER: _builtins.int
+    PRESSURE_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_IDS_FIELD_NUMBER: _builtins.int
     size_mib: _builtins.int
+    free_mib: _builtins.int
+    pressure: _common_pb2.DiskPressure.ValueType
+    @_builtins.property
+    def snapshot_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that are in the object store or on their way there, so no base snapshots."""
+
     def __init__(
         self,
         *,
         size_mib: _builtins.int = ...,
+        free_mib: _builtins.int = ...,
+        pressure: _common_pb2.DiskPressure.ValueType = ...,
+        snapshot_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["size_mib", b"size_mib"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["free_mib", b"free_mib", "pressure", b"pressure", "size_mib", b"size_mib", "snapshot_ids", b"snapshot_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -92,6 +92,11 @@ class VolumeServiceStub:
                 request_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.GetPoolRequest.SerializeToString,
                 response_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.Pool.FromString,
                 _registered_method=True)
+        self.WatchPool = channel.unary_stream(
+                '/skerry.internal.v1.VolumeService/WatchPool',
+                request_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.GetPoolRequest.SerializeToString,
+                response_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.Pool.FromString,
+                _registered_method=True)
 
 
 class VolumeServiceServicer:
@@ -176,6 +181,13 @@ class VolumeServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchPool(self, request, context):
+        """Describes the pool at once, and again whenever it has changed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_VolumeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -231,6 +243,11 @@ def add_VolumeServiceServicer_to_server(servicer, server):
             ),
             'GetPool': grpc.unary_unary_rpc_method_handler(
                     servicer.GetPool,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.GetPoolRequest.FromString,
+                    response_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.Pool.SerializeToString,
+            ),
+            'WatchPool': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchPool,
                     request_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.GetPoolRequest.FromString,
                     response_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.Pool.SerializeToString,
             ),
@@ -531,6 +548,33 @@ class VolumeService:
             request,
             target,
             '/skerry.internal.v1.VolumeService/GetPool',
+            skerry_dot_internal_dot_v1_dot_volume__pb2.GetPoolRequest.SerializeToString,
+            skerry_dot_internal_dot_v1_dot_volume__pb2.Pool.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchPool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/skerry.internal.v1.VolumeService/WatchPool',
             skerry_dot_internal_dot_v1_dot_volume__pb2.GetPoolRequest.SerializeToString,
             skerry_dot_internal_dot_v1_dot_volume__pb2.Pool.FromString,
             options,

@@ -59,6 +59,8 @@ class VolumeServiceStub:
     """Removes a snapshot. Machines restored from it are not harmed."""
     GetPool: _grpc.UnaryUnaryMultiCallable[_volume_pb2.GetPoolRequest, _volume_pb2.Pool]
     """Describes the pool."""
+    WatchPool: _grpc.UnaryStreamMultiCallable[_volume_pb2.GetPoolRequest, _volume_pb2.Pool]
+    """Describes the pool at once, and again whenever it has changed."""
 
 @_typing.type_check_only
 class VolumeServiceAsyncStub(VolumeServiceStub):
@@ -89,6 +91,8 @@ class VolumeServiceAsyncStub(VolumeServiceStub):
     """Removes a snapshot. Machines restored from it are not harmed."""
     GetPool: _aio.UnaryUnaryMultiCallable[_volume_pb2.GetPoolRequest, _volume_pb2.Pool]  # type: ignore[assignment]
     """Describes the pool."""
+    WatchPool: _aio.UnaryStreamMultiCallable[_volume_pb2.GetPoolRequest, _volume_pb2.Pool]  # type: ignore[assignment]
+    """Describes the pool at once, and again whenever it has changed."""
 
 class VolumeServiceServicer(metaclass=_abc_1.ABCMeta):
     """The node's btrfs pool. Every call can be repeated."""
@@ -182,5 +186,13 @@ class VolumeServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_volume_pb2.Pool, _abc.Awaitable[_volume_pb2.Pool]]:
         """Describes the pool."""
+
+    @_abc_1.abstractmethod
+    def WatchPool(
+        self,
+        request: _volume_pb2.GetPoolRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_volume_pb2.Pool], _abc.AsyncIterator[_volume_pb2.Pool]]:
+        """Describes the pool at once, and again whenever it has changed."""
 
 def add_VolumeServiceServicer_to_server(servicer: VolumeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
