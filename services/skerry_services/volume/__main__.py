@@ -17,6 +17,7 @@ async def main(service: serving.Service) -> None:
     servicer = VolumeServicer(layout, Pool(layout, service.settings.cache), objects)
     await service.listen_locally("volume", partial(add_VolumeServiceServicer_to_server, servicer))
     await service.ready()
+    await servicer.eviction.keep_room()
 
 
 serving.run("volume", main)

@@ -5,6 +5,7 @@ index, and the packs that it lists. An object's key ends in its SHA-256, and the
 in the database, so whatever is read back is verified.
 """
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass
 from typing import Self
@@ -24,11 +25,23 @@ class Layer:
     # Whether it is a template's or a base snapshot's, which other sandboxes stand on too.
     is_shared: bool
 
+    @property
+    def instance(self) -> str:
+        return self.stem.partition(".")[0]
+
 
 @dataclass(frozen=True)
 class File:
     size: int
     layers: list[Layer]
+
+    def states(self) -> list[str]:
+        """For each layer, a digest that fixes what the file holds once that layer is in."""
+        chain, digests = hashlib.sha256(), []
+        for layer in self.layers:
+            chain.update(hashlib.sha256(layer.index_sha256.encode()).digest())
+            digests.append(chain.hexdigest())
+        return digests
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
@@ -20,6 +20,7 @@ from skerry.internal.v1.common_pb2 import (
 )
 from skerry_common import btrfs, files, ids, tools
 from skerry_common.layout import DISK, FROZEN, LIVE_FILES, MEMORY, SNAPSHOT_PREFIX, Layout, file_in
+from skerry_services.volume import uses
 
 # What is kept for the machines that already run.
 _RESERVE_MIB = 512
@@ -28,6 +29,8 @@ _LOW_MIB = (1 << 10, 32 << 10)
 # Past this, reflinks would take longer than the commit that a subvolume's snapshot needs.
 _MAX_REFLINKED_EXTENTS = 5000
 _LINEAGE = "lineage.json"
+# In a snapshot's folder: its files as they were after each layer of others' that it was built on.
+KEPT_LAYERS = "kept-layers"
 # In a subvolume: the folder that the machine was cloned from.
 _ORIGIN = "origin"
 
@@ -46,7 +49,7 @@ class Lineage:
 
 def file_names(folder: Path) -> list[str]:
     """Of what a snapshot or an image holds."""
-    beside = {path.name for path in folder.iterdir()} - {FROZEN, _LINEAGE}
+    beside = {path.name for path in folder.iterdir()} - {FROZEN, _LINEAGE, KEPT_LAYERS}
     return sorted(beside | {name for name in LIVE_FILES if file_in(folder, name).exists()})
 
 
@@ -133,6 +136,7 @@ class Pool:
             os.truncate(partial / DISK, size_mib << 20)
             if not ids.has_form(SNAPSHOT_PREFIX, source.name):
                 (partial / _ORIGIN).write_text(str(source.relative_to(self.layout.pool)))
+            uses.begin(partial, source.name)
             partial.rename(target)
 
     def delete_disk(self, machine_id: str) -> None:
@@ -152,6 +156,9 @@ class Pool:
                 (saved / FROZEN / MEMORY).unlink(missing_ok=True)
             is_users = ids.has_form(SNAPSHOT_PREFIX, snapshot_id)
             self.publish(saved, target, snapshot_id if is_users else ids.new("base"))
+            for role in (DISK,) if disk_only else (DISK, MEMORY):
+                # The one that it replaces is the parent that it will be compared with.
+                self.mark_used(uses.mark(self.layout.live(machine_id), role, snapshot_id))
         finally:
             self._discard(saved)
 
@@ -161,6 +168,34 @@ class Pool:
 
     def delete_snapshot(self, snapshot_id: str) -> None:
         self._discard(self.layout.snapshot(snapshot_id))
+
+    def mark_used(self, snapshot_id: str) -> None:
+        if ids.has_form(SNAPSHOT_PREFIX, snapshot_id):
+            # It may have gone, and on a full disk even this may fail.
+            with suppress(OSError):
+                os.utime(self.layout.snapshot(snapshot_id))
+
+    def last_use(self, snapshot_id: str) -> float | None:
+        with suppress(FileNotFoundError):
+            return self.layout.snapshot(snapshot_id).stat().st_mtime
+        return None
+
+    def remove_now(self, folder: Path) -> None:
+        """Returns when its space shows as free. btrfs would get round to that within minutes."""
+        files.remove_tree(folder)
+        tools.run("btrfs", "filesystem", "sync", self.layout.pool)
+        if shutil.disk_usage(self.layout.home).free < shutil.disk_usage(self.layout.pool).free:
+            # It is the disk under a sparse pool that is short.
+            tools.run("fstrim", self.layout.pool)
+
+    def kept_layers(self) -> dict[str, Path]:
+        """By the digest of the chain that gives each."""
+        found = dict[str, Path]()
+        for id in self.users_snapshots():
+            with suppress(FileNotFoundError):
+                kept = (self.layout.snapshot(id) / KEPT_LAYERS).iterdir()
+                found.update((path.name, path) for path in kept)
+        return found
 
     def shared_ancestors(self, snapshot: Path) -> list[Path]:
         """The base snapshot or image that it began as, if that is known, and then every guest."""

@@ -12,6 +12,7 @@ from skerry_common.interceptor import Context
 from skerry_common.layout import Layout
 from skerry_common.tasks import KeyedLock, wait_for_event
 from skerry_services.volume import volumes
+from skerry_services.volume.eviction import Eviction
 from skerry_services.volume.objects import Objects
 from skerry_services.volume.pool import Pool
 from skerry_services.volume.transfer import Transfer
@@ -29,6 +30,8 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
     def __init__(self, layout: Layout, pool: Pool, objects: "ObjectServiceAsyncStub") -> None:
         self._objects = objects
         self._transfer = Transfer(pool)
+        self.eviction = Eviction(pool)
+        self._using = self.eviction.using
         self._layout = layout
         self._pool = pool
         self._turn = KeyedLock()
@@ -45,12 +48,14 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
         source = self._layout.image(request.image) if request.image else None
         if request.snapshot_id:
             source = self._layout.snapshot(request.snapshot_id)
-        await self._in_turn(self._pool.clone_disk, request.machine_id, source, request.disk_mib)
+        with self._using(request.snapshot_id):
+            await self._in_turn(self._pool.clone_disk, request.machine_id, source, request.disk_mib)
         return Empty()
 
     async def CloneVolume(self, request: pb.CloneVolumeRequest, context: Context) -> Empty:
         asked = request.machine_id, request.slot, request.snapshot_id, request.size_mib
-        await self._in_turn(partial(volumes.clone, self._pool), *asked)
+        with self._using(request.snapshot_id):
+            await self._in_turn(partial(volumes.clone, self._pool), *asked)
         return Empty()
 
     async def CommitVolume(
@@ -62,7 +67,8 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
             else self._layout.snapshot(request.from_snapshot_id)
         )
         commit = partial(volumes.commit, self._pool)
-        was_found = await self._in_turn(commit, request.snapshot_id, source, request.slot)
+        with self._using(request.from_snapshot_id, request.snapshot_id):
+            was_found = await self._in_turn(commit, request.snapshot_id, source, request.slot)
         return pb.CommitVolumeResponse(was_found=was_found)
 
     async def DeleteDisk(self, request: pb.DeleteDiskRequest, context: Context) -> Empty:
@@ -81,11 +87,13 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
         objects = Objects(self._objects, request.ticket)
         self._note_snapshots_changed()
         async with self._turn(request.snapshot_id):
-            return await self._transfer.store(objects, request.snapshot_id, request.parents)
+            with self._using(request.snapshot_id, *request.parents):
+                return await self._transfer.store(objects, request.snapshot_id, request.parents)
 
     async def FetchSnapshot(self, request: pb.FetchSnapshotRequest, context: Context) -> Empty:
         is_new = not self._layout.snapshot(request.snapshot.snapshot_id).exists()
-        await self._transfer.fetch(Objects(self._objects, request.ticket), request.snapshot)
+        with self._using(request.snapshot.snapshot_id):
+            await self._transfer.fetch(Objects(self._objects, request.ticket), request.snapshot)
         if is_new:
             self._note_snapshots_changed()
         return Empty()

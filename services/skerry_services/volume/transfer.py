@@ -18,6 +18,7 @@ from skerry_services.volume.manifests import File, Layer, Manifest, layers_to_me
 from skerry_services.volume.objects import Objects
 from skerry_services.volume.pages import Run
 from skerry_services.volume.pool import Lineage, Pool, file_names
+from skerry_services.volume.stock import Stock, keep
 
 # The last part of a manifest's key, by which it is found with no digest.
 _MANIFEST = "json"
@@ -33,6 +34,7 @@ class Transfer:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._turn = KeyedLock()
+        self._layer_turn = KeyedLock()
         self._slots = asyncio.Semaphore(_MAX_AT_ONCE)
 
     async def store(
@@ -51,15 +53,23 @@ class Transfer:
         async with self._turn(id):
             if target.exists():
                 return
-            async with self._slots:
-                stem = manifest_stem(id)
-                manifest = Manifest.parse(await objects.get(stem, stored.sha256, _MANIFEST), stem)
+            stem = manifest_stem(id)
+            manifest = Manifest.parse(await objects.get(stem, stored.sha256, _MANIFEST), stem)
+            # Siblings that come together take turns, so that what they share is fetched once.
+            first_lacked = (await self._stock()).first_lacked(manifest)
+            async with self._layer_turn(first_lacked or id), self._slots:
+                stock = await self._stock()
                 with self._pool.scratch() as folder:
                     folder.mkdir(mode=0o700)
                     btrfs.create_subvolume(folder / FROZEN)
+                    stock.pass_on(manifest, folder)
                     for name, file in manifest.files.items():
-                        await self._download(objects, name, file, file_in(folder, _checked(name)))
+                        await self._download(objects, id, _checked(name), file, folder, stock)
                     await asyncio.to_thread(self._pool.publish, folder, target, id)
+
+    async def _stock(self) -> Stock:
+        pool = self._pool
+        return await asyncio.to_thread(lambda: Stock(pool.by_instance(), pool.kept_layers()))
 
     async def _upload(self, objects: Objects, folder: Path, parents: list[Path]) -> StoredSnapshot:
         instance = Lineage.of(folder).instance
@@ -88,6 +98,8 @@ class Transfer:
                 below, added_bytes = [*below[:kept], layer], added_bytes + size
             stored[name] = File(path.stat().st_size, below)
         manifest = Manifest(stored, sorted(inherited))
+        if not _is_shared(instance):
+            Stock.of(parents).pass_on(manifest, folder)
         # It goes last: a manifest that exists has all of its objects.
         sha256, size = await objects.put(manifest_stem(instance), manifest.serialize(), _MANIFEST)
         return StoredSnapshot(
@@ -111,28 +123,33 @@ class Transfer:
                 content = await objects.find(key)
         return None if content is None else Manifest.parse(content, key)
 
-    async def _download(self, objects: Objects, name: str, file: File, path: Path) -> None:
-        # The newest layer whose snapshot the pool has stands for all those under it too.
-        local, layers = await asyncio.to_thread(self._pool.by_instance), file.layers
-        for position in reversed(range(len(layers))):
-            if folder := local.get(layers[position].stem.partition(".")[0]):
-                source, above = file_in(folder, name), layers[position + 1 :]
-                # It may be garbage, and be deleted at this very moment.
-                with suppress(FileNotFoundError):
-                    if not above and name not in LIVE_FILES:
-                        return path.hardlink_to(source)
-                    await asyncio.to_thread(files.reflink, source, path)
-                    layers = above
-                    break
-        is_blank = not path.exists()
+    async def _download(
+        self, objects: Objects, id: str, name: str, file: File, folder: Path, stock: Stock
+    ) -> None:
+        path, done = file_in(folder, name), 0
+        for count, source in stock.sources(name, file):
+            # It may be garbage, and be deleted at this very moment.
+            with suppress(FileNotFoundError):
+                is_whole = count == len(file.layers) and source.stat().st_size == file.size
+                if is_whole and name not in LIVE_FILES:
+                    return path.hardlink_to(source)
+                await asyncio.to_thread(files.reflink, source, path)
+                done = count
+                break
+        is_blank = not done
         path.touch()
-        for layer in layers:
+        for layer, state in list(zip(file.layers, file.states(), strict=True))[done:]:
             for sha256, runs in await _read_index(objects, layer):
                 self._pool.check_room()
                 content = await objects.get(layer.stem, sha256)
                 await asyncio.to_thread(pages.unpack, path, runs, content, is_blank=is_blank)
             is_blank = False
-        return os.truncate(path, file.size)
+            if layer.instance != id and name in LIVE_FILES:
+                await asyncio.to_thread(keep, path, folder, state)
+        os.truncate(path, file.size)
+        if file.layers and name not in LIVE_FILES:
+            keep(path, folder, file.states()[-1])
+        return None
 
 
 def _changes(path: Path, parent: Path | None) -> pages.Ranges:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from skerry_common import btrfs, files, tools
 from skerry_common.layout import DISK, FROZEN, VOLUMES, file_in
+from skerry_services.volume import uses
 from skerry_services.volume.pool import Pool
 
 # The file reads as zeros already, so nothing in it needs clearing.
@@ -24,6 +25,7 @@ def clone(pool: Pool, machine_id: str, slot: int, snapshot_id: str, size_mib: in
         partial.touch(0o600)
         os.truncate(partial, size_mib << 20)
         tools.run("mkfs.ext4", *_FORMAT, partial)
+    uses.mark(target.parent, target.name, snapshot_id)
     partial.rename(target)
 
 
