@@ -101,11 +101,9 @@ async def open_node(
     skerry = kvm_host.with_env(f"{host.python} -m skerry.cli", **variables)
     control = stack.Stack(home, controller_listen=world.free_address(host.world_address))
     with control.running("--no-node"):
-        invitation, there = home / "node.json", f"{host.scratch}/{home.name}.json"
-        control.ok("node", "add", home.name, "--output", invitation)
-        await kvm_host.must(host, f"echo {shlex.quote(invitation.read_text())} >{there}")
+        token = control.ok("node", "token", "--name", home.name).strip()
         try:
-            await kvm_host.must(host, f"{skerry} up --detach --join {there}")
+            await kvm_host.must(host, f"{skerry} up --detach --join {token}")
             async with control.async_client() as client:
                 yield client
         finally:

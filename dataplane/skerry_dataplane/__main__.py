@@ -6,7 +6,7 @@ import grpc
 from skerry.errors import PermissionDeniedError
 from skerry.internal.v1 import volume_pb2, volume_pb2_grpc
 from skerry.internal.v1.dataplane_pb2_grpc import add_DataplaneServiceServicer_to_server
-from skerry_common import serving, tls
+from skerry_common import renewal, serving, tls
 from skerry_common.calling import START_SECONDS, dial
 from skerry_common.installation import Installation
 from skerry_common.interceptor import Context
@@ -43,8 +43,8 @@ async def main(service: serving.Service) -> None:
         for module in (process_servicer, file_servicer, port_servicer):
             module.register(machines, server)
 
-    if identity := tls.Identity.read(layout.state("dataplane")):
-        await service.listen_on_tcp(settings.dataplane_listen, guests, only_the_api, identity)
+    if own := await renewal.for_node(service):
+        await service.listen_on_tcp(settings.dataplane_listen, guests, only_the_api, own)
     else:
         await service.listen_locally("guests", guests)
     servicer = DataplaneServicer(machines)

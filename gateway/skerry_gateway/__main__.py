@@ -5,8 +5,8 @@ from ipaddress import IPv4Network
 from skerry.internal.v1.credential_pb2_grpc import LeaseServiceStub
 from skerry.internal.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
 from skerry_common import handover as handover_protocol
-from skerry_common import hostnames, serving, tls
-from skerry_common.calling import call, dial, dial_tls
+from skerry_common import hostnames, renewal, serving, tls
+from skerry_common.calling import call, dial_credential
 from skerry_common.settings import split_address
 from skerry_gateway import handover
 from skerry_gateway.addresses import Addresses
@@ -22,9 +22,9 @@ from skerry_gateway.servicer import GatewayServicer
 from skerry_gateway.spool import Spool
 
 
-def control_side(identity: tls.Identity | None) -> list[IPv4Network]:
+def control_side(own: tls.Own | None) -> list[IPv4Network]:
     """A remote node's control side may have a public address, and is closed all the same."""
-    addresses = (identity.controller, identity.credential) if identity else ()
+    addresses = (*own().controller, *own().credential) if own else ()
     hosts = (hostnames.as_address(split_address(address)[0]) for address in addresses)
     return [IPv4Network(host) for host in hosts if host]
 
@@ -32,17 +32,13 @@ def control_side(identity: tls.Identity | None) -> list[IPv4Network]:
 async def main(service: serving.Service) -> None:
     layout, settings = service.layout, service.settings
     state = layout.state("gateway")
-    identity = tls.Identity.read(state)
-    credential = LeaseServiceStub(
-        dial_tls(identity.credential, identity, tls.CREDENTIAL)
-        if identity
-        else dial(layout.address("leases"))
-    )
+    own = await renewal.for_node(service)
+    credential = LeaseServiceStub(dial_credential(layout, own, "leases"))
     dialer = Dialer(
         Resolver(settings.egress_resolver),
         Addresses(
             settings.egress_internal_ranges,
-            closed=[*settings.egress_closed_ranges, *control_side(identity)],
+            closed=[*settings.egress_closed_ranges, *control_side(own)],
         ),
         settings.egress_proxy,
         settings.egress_ca_file.read_text() if settings.egress_ca_file else "",

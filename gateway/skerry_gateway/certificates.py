@@ -7,7 +7,6 @@ away can go on terminating TLS until it expires.
 import asyncio
 import json
 import logging
-import os
 import ssl
 from contextlib import suppress
 from pathlib import Path
@@ -82,14 +81,10 @@ class Certificates:
         leaf = self._issuer.sign_leaf(
             x509.IPAddress(address) if address else x509.DNSName(host), self._leaf_key.public_key()
         )
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context = certificates.server_context(
+            leaf + self._issuer.pem + certificates.private_pem(self._leaf_key)
+        )
         context.options |= ssl.OP_NO_RENEGOTIATION | ssl.OP_NO_TICKET
         context.num_tickets = 0
         context.set_alpn_protocols(["h2", "http/1.1"])
-        # OpenSSL loads only from a path.
-        with os.fdopen(os.memfd_create("leaf"), "w") as chain:
-            chain.write(leaf + self._issuer.pem + certificates.private_pem(self._leaf_key))
-            chain.flush()
-            context.load_cert_chain(f"/proc/self/fd/{chain.fileno()}")
         return context

@@ -5,11 +5,13 @@ client's async code to its end on the caller's own thread, with no event loop.
 """
 
 import asyncio
+import re
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
@@ -18,6 +20,7 @@ from google.protobuf.message_factory import GetMessageClass
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_fixed
 
 from skerry import errors, limits
+from skerry._pem import read_certificates
 from skerry._sending import send_all
 from skerry._services import METHODS, kind_of, path_of
 from skerry.config import Connection, is_loopback
@@ -56,6 +59,8 @@ class Transport(ABC):
         self._methods: dict[str, Any] = {}
         # Gives a malformed URL its error here, and not at the first call.
         self._target = connection.target
+        has_roots = connection.uses_tls and connection.ca_file
+        self._roots = read_certificates(Path(connection.ca_file), "ca_file") if has_roots else None
 
     async def call(self, method: str, request: Request) -> Any:
         if isinstance(request, Message):
@@ -166,7 +171,9 @@ class Transport(ABC):
             )
             target = f"dns:///{self._target}"
             self._channel = (
-                self._grpc().secure_channel(target, grpc.ssl_channel_credentials(), options)
+                self._grpc().secure_channel(
+                    target, grpc.ssl_channel_credentials(self._roots), options
+                )
                 if self._connection.uses_tls
                 else self._grpc().insecure_channel(target, options)
             )
@@ -208,6 +215,12 @@ class Transport(ABC):
     def _translate(self, error: grpc.RpcError) -> errors.SkerryError:
         if "connect" not in (error.details() or "") and "resol" not in (error.details() or ""):
             self._was_reached = True
+        if re.search("CERTIFICATE_VERIFY_FAILED|Hostname Verification", error.details() or ""):
+            return errors.UnavailableError(
+                f"the certificate at {self.url} is not trusted, has expired or is for another "
+                "name; for a private authority, set SKERRY_CA_FILE",
+                "CERTIFICATE_REFUSED",
+            )
         return errors.from_rpc(
             error,
             f"Skerry is not answering at {self.url}; start it with `sudo skerry up --detach`, "

@@ -1,6 +1,7 @@
 """The blocking API, derived from the async one: same arguments, same documentation, same logic."""
 
 import builtins
+from pathlib import Path
 from typing import Self
 
 from skerry._deriving import blocking, iterating, wrapped
@@ -8,6 +9,7 @@ from skerry._transport import BlockingTransport
 from skerry.audit import AsyncAudit
 from skerry.checkpoints import AsyncCheckpoints
 from skerry.client import AsyncClient
+from skerry.cluster import Cluster
 from skerry.events import Events
 from skerry.files import Files
 from skerry.nodes import Nodes
@@ -102,12 +104,19 @@ class Client:
     Threads may share one.
     """
 
-    def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
-        self._inner = _NeverSuspendingClient(url, api_key)
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        ca_file: str | Path | None = None,
+    ) -> None:
+        self._inner = _NeverSuspendingClient(url, api_key, ca_file=ca_file)
         self.checkpoints = Checkpoints(self._inner.checkpoints)
         self.templates = Templates(self._inner.templates)
         self.volumes = Volumes(self._inner.volumes)
         self.nodes = Nodes(self._inner.nodes)
+        self.cluster = Cluster(self._inner.cluster)
         self.events = Events(self._inner.events)
         self.secrets = Secrets(self._inner.secrets)
         self.audit = Audit(self._inner.audit)

@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Self
 
 from skerry import config, timers
@@ -11,6 +12,7 @@ from skerry._messages import as_list, build
 from skerry._transport import AsyncTransport, Transport
 from skerry.audit import AsyncAudit
 from skerry.checkpoints import AsyncCheckpoints, Checkpoint, reference
+from skerry.cluster import AsyncCluster
 from skerry.errors import SkerryError
 from skerry.events import AsyncEvents
 from skerry.nodes import AsyncNodes
@@ -27,11 +29,18 @@ class AsyncClient:
 
     _transport_type: type[Transport] = AsyncTransport
 
-    def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
-        self._transport = self._transport_type(config.find(url, api_key))
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        ca_file: str | Path | None = None,
+    ) -> None:
+        self._transport = self._transport_type(config.find(url, api_key, ca_file))
         self.checkpoints = AsyncCheckpoints(self._transport)
         self.templates = AsyncTemplates(self._transport)
         self.volumes = AsyncVolumes(self._transport)
+        self.cluster = AsyncCluster(self._transport)
         self.events = AsyncEvents(self._transport)
         self.secrets = AsyncSecrets(self._transport)
         self.audit = AsyncAudit(self._transport)

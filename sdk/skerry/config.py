@@ -3,7 +3,7 @@
 import codecs
 import os
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,6 +19,8 @@ DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
 class Connection:
     url: str
     api_key: str = field(repr=False)
+    # The authorities to trust in place of the public ones.
+    ca_file: str = ""
 
     def __post_init__(self) -> None:
         if not (self.api_key.isascii() and self.api_key.isprintable()):
@@ -62,14 +64,21 @@ def client_file(home: Path, uid: int) -> Path:
     return home / "clients" / f"{uid}.toml"
 
 
-def find(url: str | None = None, api_key: str | None = None) -> Connection:
+def find(
+    url: str | None = None, api_key: str | None = None, ca_file: str | Path | None = None
+) -> Connection:
+    found, ca_file = _find(url, api_key), ca_file or os.environ.get("SKERRY_CA_FILE", "").strip()
+    return replace(found, ca_file=str(absolute(ca_file))) if ca_file else found
+
+
+def _find(url: str | None, api_key: str | None) -> Connection:
     url = (url or os.environ.get("SKERRY_URL", "")).strip()
     api_key = (api_key or os.environ.get("SKERRY_API_KEY", "")).strip()
     if url and api_key:
         return Connection(url, api_key)
     local = _local()
     if api_key:
-        return Connection(local.url if local else f"http://{DEFAULT_ADDRESS}", api_key)
+        return replace(local or Connection(f"http://{DEFAULT_ADDRESS}", ""), api_key=api_key)
     # The local key is never sent to an address that it was not made for.
     if local and (not url or Connection(url, "").target == local.target):
         return local
@@ -112,4 +121,4 @@ def _local() -> Connection | None:
     values = read_toml(path)
     if not all(isinstance(values.get(key), str) for key in ("url", "api_key")):
         raise InvalidArgumentError(f"{path} lacks its url or api_key; `sudo skerry up` rewrites it")
-    return Connection(values["url"], values["api_key"])
+    return Connection(values["url"], values["api_key"], str(values.get("ca_file", "")))

@@ -1,9 +1,11 @@
 """Calls from one service to another."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Self, TypeVar, cast
 
 import grpc
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_delay, wait_incrementing
@@ -12,7 +14,8 @@ from skerry import errors
 from skerry.v1 import trace_pb2
 from skerry_common import telemetry
 from skerry_common.layout import Layout
-from skerry_common.tls import CONTROLLER, Identity
+from skerry_common.tasks import in_background
+from skerry_common.tls import CONTROLLER, CREDENTIAL, Identity, Own
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -52,22 +55,93 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_metadata_size", 64 << 10),
 )
+_REPLICA_OPTIONS = (
+    *_OPTIONS,
+    # It keeps trying every address, and calls those that answer. The default policy would wait for
+    # one that drops packets before it tried the others again.
+    ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.dns_min_time_between_resolutions_ms", 2000),
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.keepalive_permit_without_calls", 1),
+)
 
 
 def dial(address: str) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(address, _OPTIONS)
 
 
-def dial_tls(address: str, own: Identity, peer_name: str) -> grpc.aio.Channel:
+def dial_public(address: str, roots: bytes | None, name: str) -> grpc.aio.Channel:
+    options = (*_OPTIONS, ("grpc.ssl_target_name_override", name))
+    return grpc.aio.secure_channel(_target([address]), grpc.ssl_channel_credentials(roots), options)
+
+
+def dial_once(addresses: Sequence[str], own: Identity, peer_name: str) -> grpc.aio.Channel:
     """The peer must prove `peer_name`, so its address can change without a new certificate."""
-    options = (*_OPTIONS, ("grpc.ssl_target_name_override", peer_name))
+    options = (*_REPLICA_OPTIONS, ("grpc.ssl_target_name_override", peer_name))
+    return grpc.aio.secure_channel(_target(addresses), own.channel_credentials(), options)
+
+
+def dial_tls(address: str, own: Own, peer_name: str) -> grpc.aio.Channel:
+    return _renewing(own, lambda identity: dial_once([address], identity, peer_name))
+
+
+def dial_controller(layout: Layout, own: Own | None, endpoint: str = "nodes") -> grpc.aio.Channel:
+    """With no certificate, the one on this machine."""
+    if own is None:
+        return dial(layout.address(endpoint))
+    return _renewing(own, lambda identity: dial_once(identity.controller, identity, CONTROLLER))
+
+
+def dial_credential(layout: Layout, own: Own | None, endpoint: str) -> grpc.aio.Channel:
+    if own is None:
+        return dial(layout.address(endpoint))
+    return _renewing(own, lambda identity: dial_once(identity.credential, identity, CREDENTIAL))
+
+
+def _target(addresses: Sequence[str]) -> str:
     # Without a scheme, gRPC would read a host named "unix" as a socket on this machine.
-    return grpc.aio.secure_channel(f"dns:///{address}", own.channel_credentials(), options)
+    if len(addresses) == 1:
+        return f"dns:///{addresses[0]}"
+    return f"{'ipv6' if addresses[0].startswith('[') else 'ipv4'}:{','.join(addresses)}"
 
 
-def dial_controller(layout: Layout, node: Identity | None) -> grpc.aio.Channel:
-    """As a node: a remote one with its identity, or the control side's own."""
-    return dial_tls(node.controller, node, CONTROLLER) if node else dial(layout.address("nodes"))
+def _renewing(own: Own, dial_as: Callable[[Identity], grpc.aio.Channel]) -> grpc.aio.Channel:
+    return cast("grpc.aio.Channel", _RenewingChannel(own, dial_as))
+
+
+class _RenewingChannel:
+    """gRPC fixes a channel's certificate for good, so each new one gets a channel of its own."""
+
+    def __init__(self, own: Own, dial_as: Callable[[Identity], grpc.aio.Channel]) -> None:
+        self._own, self._dial_as = own, dial_as
+        self._identity = own()
+        self._channel = dial_as(self._identity)
+        self.unary_unary, self.unary_stream, self.stream_unary, self.stream_stream = (
+            partial(self._method, kind)
+            for kind in ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
+        )
+
+    def _method(self, kind: str, *description: Any, **more: Any) -> Callable[..., Any]:
+        def start(*arguments: Any, **options: Any) -> Any:
+            return getattr(self._current(), kind)(*description, **more)(*arguments, **options)
+
+        return start
+
+    def _current(self) -> grpc.aio.Channel:
+        if (identity := self._own()) is not self._identity:
+            # Its calls go on until they end.
+            in_background(self._channel.close(grace=math.inf))
+            self._identity, self._channel = identity, self._dial_as(identity)
+        return self._channel
+
+    async def close(self, grace: float | None = None) -> None:
+        await self._channel.close(grace)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
 
 async def call(

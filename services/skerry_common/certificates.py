@@ -1,5 +1,7 @@
 """Makes X.509 certificates, with all the extensions that strict verifiers demand."""
 
+import os
+import ssl
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Self
@@ -7,6 +9,7 @@ from typing import Self
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 PrivateKey = ec.EllipticCurvePrivateKey
@@ -22,7 +25,7 @@ def new_key() -> PrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
 
 
-def private_pem(key: PrivateKey) -> str:
+def private_pem(key: PrivateKeyTypes) -> str:
     form = serialization.PrivateFormat.PKCS8
     return key.private_bytes(_PEM, form, serialization.NoEncryption()).decode()
 
@@ -39,6 +42,24 @@ def read_public_pem(pem: str) -> PublicKey:
     return key
 
 
+def read_private_pem(pem: str) -> PrivateKey:
+    key = serialization.load_pem_private_key(pem.encode(), None)
+    if not isinstance(key, PrivateKey):
+        raise ValueError("it is not an elliptic-curve key")
+    return key
+
+
+def server_context(chain_and_key: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    # OpenSSL loads only from a path.
+    with os.fdopen(os.memfd_create("chain"), "w") as file:
+        file.write(chain_and_key)
+        file.flush()
+        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+    return context
+
+
 @dataclass(frozen=True)
 class Issuer:
     """An authority. What it signs is returned in PEM."""
@@ -48,10 +69,7 @@ class Issuer:
 
     @classmethod
     def from_pem(cls, certificate: str, key: str) -> Self:
-        private = serialization.load_pem_private_key(key.encode(), None)
-        if not isinstance(private, PrivateKey):
-            raise ValueError("it is not an elliptic-curve key")
-        return cls(x509.load_pem_x509_certificate(certificate.encode()), private)
+        return cls(x509.load_pem_x509_certificate(certificate.encode()), read_private_pem(key))
 
     @classmethod
     def new_root(cls, name: str, lifetime: timedelta, *, depth: int) -> Self:
@@ -67,11 +85,20 @@ class Issuer:
     def sign_intermediate(self, name: str, key: PublicKey, lifetime: timedelta) -> str:
         return self._sign(_begin(name, key, datetime.now(UTC) + lifetime, depth=0))
 
-    def sign_leaf(self, name: x509.GeneralName, key: PublicKey, *, is_client: bool = False) -> str:
-        """It lasts as long as this authority does."""
+    def sign_leaf(
+        self,
+        name: x509.GeneralName,
+        key: PublicKey,
+        *,
+        is_client: bool = False,
+        common_name: str = "",
+        end: datetime | None = None,
+    ) -> str:
+        """By default it lasts as long as this authority does."""
+        end = end or self.certificate.not_valid_after_utc
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, *[ExtendedKeyUsageOID.CLIENT_AUTH] * is_client]
         return self._sign(
-            _begin(str(name.value), key, self.certificate.not_valid_after_utc, depth=None)
+            _begin(common_name or str(name.value), key, end, depth=None)
             .add_extension(x509.SubjectAlternativeName([name]), critical=False)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
         )

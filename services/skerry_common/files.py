@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,13 +11,19 @@ _FICLONE = 0x40049409
 
 
 def write_atomically(
-    path: Path, content: bytes, *, mode: int = 0o600, owner: int = -1, durable: bool = False
+    path: Path,
+    content: bytes,
+    *,
+    mode: int = 0o600,
+    owner: int = -1,
+    group: int = -1,
+    durable: bool = False,
 ) -> None:
     """A reader sees the old content or the new. With `durable`, so does one after a power cut."""
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)
     with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        os.fchown(file.fileno(), owner, -1)
+        os.fchown(file.fileno(), owner, group)
         os.fchmod(file.fileno(), mode)
         file.write(content)
     if durable:
@@ -24,6 +31,16 @@ def write_atomically(
     partial.replace(path)
     if durable:
         sync(path.parent)
+
+
+def rewrite(path: Path, content: bytes) -> None:
+    """Durably. An operator may have given the file to another account, which keeps it."""
+    try:
+        earlier = path.stat()
+    except FileNotFoundError:
+        return write_atomically(path, content, durable=True)
+    mode, owner, group = stat.S_IMODE(earlier.st_mode), earlier.st_uid, earlier.st_gid
+    return write_atomically(path, content, mode=mode, owner=owner, group=group, durable=True)
 
 
 def reflink(source: Path, target: Path, *, mode: int = 0o600) -> None:

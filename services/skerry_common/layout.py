@@ -50,7 +50,7 @@ class Layout:
 
     @property
     def joined(self) -> Path:
-        """A remote node's identity. Once it is here, a plain `skerry up` joins again."""
+        """A remote node's keys and tokens. Once it is here, a plain `skerry up` joins again."""
         return self.home / "joined.json"
 
     @property

@@ -12,11 +12,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_health.v1.health import aio as health
 
 from skerry.errors import FailedPreconditionError
-from skerry_common import logs, metrics, telemetry
+from skerry_common import logs, metrics, telemetry, tls
 from skerry_common.calling import FLOW_OPTIONS, MAX_MESSAGE_BYTES
 from skerry_common.interceptor import Guard, Interceptor
-from skerry_common.settings import Settings
-from skerry_common.tls import Identity
+from skerry_common.settings import Settings, reachable
 
 Register = Callable[[grpc.aio.Server], object]
 
@@ -48,25 +47,30 @@ class Service:
 
     async def listen_locally(self, endpoint: str, register: Register | None = None) -> None:
         """Serves on a Unix socket. Its folder's permissions decide who may call."""
+        if self.settings.cluster_secrets and not self.layout.socket(endpoint).parent.exists():
+            return  # A replica that runs alone has nobody beside it.
         server = self._server(Interceptor(None, returns_spans=True), register, _INTERNAL_OPTIONS)
         server.add_insecure_port(self.layout.address(endpoint))
         self.layout.socket(endpoint).chmod(0o666)
         await self._start(server)
 
     async def listen_on_tcp(
-        self, address: str, register: Register, guard: Guard, identity: Identity | None = None
+        self, address: str, register: Register, guard: Guard, own: tls.Own
     ) -> None:
-        """With an identity, serves other services over mutual TLS. Without, serves the public."""
-        interceptor = Interceptor(guard, returns_spans=identity is not None)
-        server = self._server(interceptor, register, _INTERNAL_OPTIONS if identity else _OPTIONS)
-        try:
-            if identity:
-                server.add_secure_port(address, identity.server_credentials())
-            else:
-                server.add_insecure_port(address)
-        except RuntimeError:
-            raise FailedPreconditionError(f"cannot listen on {address}", "PORT_TAKEN") from None
+        """Serves other services, over mutual TLS."""
+        server = self._server(Interceptor(guard, returns_spans=True), register, _INTERNAL_OPTIONS)
+        _bind(server, address, tls.server_credentials(own))
         await self._start(server)
+
+    async def listen_publicly(
+        self, address: str, register: Register, guard: Guard, own: tls.Own | None = None
+    ) -> str:
+        """Returns where this process can call itself, with no TLS and past the same guard."""
+        server = self._server(Interceptor(guard, returns_spans=False), register, _OPTIONS)
+        _bind(server, address, tls.server_credentials(own, is_mutual=False) if own else None)
+        inward = f"127.0.0.1:{_bind(server, '127.0.0.1:0', None)}" if own else reachable(address)
+        await self._start(server)
+        return inward
 
     async def ready(self) -> None:
         self.is_ready = True
@@ -88,6 +92,15 @@ class Service:
     async def _start(self, server: grpc.aio.Server) -> None:
         await server.start()
         self.resources.push_async_callback(server.stop, _GRACE_SECONDS)
+
+
+def _bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None) -> int:
+    try:
+        if credentials:
+            return server.add_secure_port(address, credentials)
+        return server.add_insecure_port(address)
+    except RuntimeError:
+        raise FailedPreconditionError(f"cannot listen on {address}", "PORT_TAKEN") from None
 
 
 def run(name: str, main: Callable[[Service], Awaitable[None]]) -> None:

@@ -46,6 +46,10 @@ def reachable(listen: str) -> str:
     return f"{ {'0.0.0.0': '127.0.0.1', '[::]': '[::1]'}.get(host, host) }:{port}"
 
 
+def is_any_address(listen: str) -> bool:
+    return reachable(listen) != listen
+
+
 def _address(text: str) -> str:
     split_address(text)
     return text
@@ -77,7 +81,7 @@ def _domain(text: str) -> str:
     return text.lower()
 
 
-def _above(address: str, ports: int) -> str:
+def above(address: str, ports: int) -> str:
     host, _, port = address.rpartition(":")
     return f"{host}:{int(port) + ports}"
 
@@ -253,19 +257,31 @@ class Settings(BaseSettings):
         """Where other machines are served: by default, two ports above the controller."""
         if self.credential_listen or not self.controller_listen:
             return self.credential_listen
-        return _above(self.controller_listen, 2)
+        return above(self.controller_listen, 2)
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.tls_certificate else "http"
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether a control side talks to other machines."""
+        return bool(self.credential_listener or self.controller_address or self.credential_address)
+
+    def secret(self, service: str, name: str) -> Path:
+        return (self.cluster_secrets or self.layout.state(service)) / name
 
     @property
     def http_address(self) -> str:
-        return self.http_listen or _above(self.api_listen, 4)
+        return self.http_listen or above(self.api_listen, 4)
 
     @property
     def preview_address(self) -> str:
-        return self.preview_listen or _above(self.api_listen, 5)
+        return self.preview_listen or above(self.api_listen, 5)
 
     @property
     def e2b_address(self) -> str:
-        return self.e2b_listen or _above(self.api_listen, 6)
+        return self.e2b_listen or above(self.api_listen, 6)
 
     @property
     def e2b_ports_domain(self) -> str:
@@ -274,7 +290,7 @@ class Settings(BaseSettings):
         return self.e2b_domain or f"localhost:{port}"
 
     def metrics_address(self, service: str) -> str | None:
-        return self.metrics_listen and _above(self.metrics_listen, SERVICES.index(service))
+        return self.metrics_listen and above(self.metrics_listen, SERVICES.index(service))
 
     @classmethod
     def settings_customise_sources(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from skerry import limits
 from skerry.errors import InvalidArgumentError, quoted
-from skerry_common import ids
+from skerry_common import ids, settings
 
 NAME = re.compile(rf"[A-Za-z0-9][A-Za-z0-9._-]{{0,{limits.MAX_NAME_LENGTH - 1}}}")
 NAME_RULE = (
@@ -59,6 +59,14 @@ def check_name(name: str, id_prefix: str) -> None:
         raise InvalidArgumentError(f"name cannot be {quoted(name)}; use {NAME_RULE}")
     if ids.has_form(id_prefix, name):
         raise InvalidArgumentError(f"name cannot be {quoted(name)}, which reads as an id")
+
+
+def check_node_name(name: str) -> str:
+    """Returns it in lower case."""
+    try:
+        return settings.node_name(name)
+    except ValueError as error:
+        raise InvalidArgumentError(f"a node cannot be named {quoted(name)}: {error}") from None
 
 
 def page_size(asked: int) -> int:

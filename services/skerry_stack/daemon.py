@@ -12,7 +12,7 @@ import sys
 from dataclasses import asdict
 
 from skerry.errors import SkerryError
-from skerry_common import files, tls
+from skerry_common import files
 from skerry_common.installation import Installation
 from skerry_common.settings import Settings
 from skerry_stack.supervisor import Plan, Supervisor
@@ -60,10 +60,8 @@ def _answer(line: str) -> None:
 
 def main() -> None:
     values, parts = json.load(sys.stdin)
-    installation, identity = parts["installation"], parts["node_identity"]
-    plan = Plan(
-        installation and Installation(**installation), identity and tls.Identity(**identity)
-    )
+    installation = parts["installation"]
+    plan = Plan(installation and Installation(**installation), parts["is_joined"])
     try:
         asyncio.run(Supervisor(Settings(**values), plan).run(lambda: _answer(_READY)))
     except (SkerryError, OSError) as error:

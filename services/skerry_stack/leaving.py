@@ -1,7 +1,7 @@
 """Before a node stops, what it runs is suspended."""
 
 from skerry.internal.v1 import controller_pb2, controller_pb2_grpc
-from skerry_common import ids, tls
+from skerry_common import ids, renewal
 from skerry_common.calling import call, dial_controller
 from skerry_common.layout import Layout
 from skerry_dataplane import cgroup
@@ -17,7 +17,7 @@ def running_sandboxes(layout: Layout) -> int:
 
 async def suspend_all(layout: Layout) -> None:
     if running_sandboxes(layout):
-        async with dial_controller(layout, tls.Identity.read(layout.state("vm"))) as channel:
+        async with dial_controller(layout, renewal.last(layout, "vm")) as channel:
             leave = controller_pb2_grpc.NodeStreamServiceStub(channel).Leave
             request = controller_pb2.LeaveRequest()
             await call(leave, request, peer="the controller", timeout_seconds=None)

@@ -1,4 +1,4 @@
-"""What `skerry setup`, `up`, `down`, `node add` and `secret rotate-key` do."""
+"""What `skerry setup`, `up` and `down` do."""
 
 import asyncio
 import os
@@ -6,28 +6,25 @@ import select
 import signal
 import sys
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 from skerry import config
 from skerry.cli.output import describe_vmm
-from skerry.errors import FailedPreconditionError, InvalidArgumentError, SkerryError, quoted
-from skerry.internal.v1 import credential_pb2, credential_pb2_grpc
-from skerry_common import files, tls
+from skerry.errors import FailedPreconditionError, InvalidArgumentError, SkerryError
+from skerry_common import renewal, tls
 from skerry_common import settings as settings_file
-from skerry_common.calling import call, dial
 from skerry_common.layout import Layout
-from skerry_common.settings import PROXY_RESOLVES, Settings, split_address
+from skerry_common.settings import PROXY_RESOLVES, Settings, is_any_address
 from skerry_stack import (
     access,
     authority,
-    certificate,
     daemon,
     leaving,
     postgres,
     prerequisites,
-    roots,
     status,
+    topology,
 )
+from skerry_stack.handouts import Handouts
 from skerry_stack.install import install, prepare_home
 from skerry_stack.lock import exclusively
 from skerry_stack.progress import showing_steps
@@ -35,7 +32,6 @@ from skerry_stack.supervisor import STOP_AT_ONCE, Plan, Supervisor
 from skerry_stack.sweep import sweep
 
 _STOP_SECONDS = 120
-_ANY_ADDRESS = ("0.0.0.0", "::")
 
 
 def setup() -> None:
@@ -46,33 +42,42 @@ def setup() -> None:
     _say(f"The guest and the base template are ready in {settings.cache}.")
 
 
-def up(*, detach: bool, join: Path | None, no_node: bool) -> None:
+def up(*, detach: bool, join: str | None, no_node: bool) -> None:
     settings = _as_root()
+    token = None if join is None else authority.read_token(join)
+    is_joined = _is_joined(settings, token)
     if running := status.read(settings.home):
         if running.state != "running":
             raise FailedPreconditionError(f"the stack is {running.state}; wait for it to finish")
         if running.url:
-            access.publish(settings.layout, running.url)
+            access.publish(settings, running.url)
+        elif token:
+            authority.enrol(settings, token)
         _say("Skerry was already running, and keeps the settings that it started with.")
         _announce(settings)
         return
-    identity = _node_identity(settings, join)
-    if identity and no_node:
+    if is_joined and no_node:
         raise InvalidArgumentError("--no-node cannot be used on a node that joins with --join")
     prepare_home(settings.layout)
     with exclusively(settings.layout):
-        _check_before_building(settings, identity, no_node)
+        prerequisites.check_code_is_readable()
+        if not no_node:
+            _check_node(settings, is_joined)
+        if is_joined:
+            _check_dataplane(settings, token)
+            # Before the build, which can outlast a token.
+            authority.enrol(settings, token)
+        else:
+            _check_control(settings, no_node)
     with ExitStack() as display:
         steps = display.enter_context(showing_steps())
         plan = Plan(
-            None if no_node else install(settings, _vmm(settings, identity), steps), identity
+            None if no_node else install(settings, _vmm(settings, is_joined), steps), is_joined
         )
         steps.step("Starting the services")
 
         def on_ready() -> None:
             display.close()
-            if identity:
-                files.write_atomically(settings.layout.joined, identity.serialize(), durable=True)
             _announce(settings)
 
         if detach:
@@ -118,102 +123,59 @@ def stop(layout: Layout) -> None:
     sweep(layout.doctor)
 
 
-def add_node(name: str, output: Path, controller: str | None, credential: str | None) -> None:
-    settings = _as_root()
-    controller = controller or settings.controller_listen
-    if controller is None or settings.credential_listener is None:
-        raise FailedPreconditionError(
-            f"the controller takes no remote nodes; set controller_listen in "
-            f"{settings.home / 'skerry.toml'}, and restart the stack"
-        )
-    _check_dialable("--controller", controller)
-    if credential is None:
-        # It listens beside the controller, and so is reached by the same name.
-        listening = settings.credential_listener
-        host, port = split_address(listening)
-        is_elsewhere = settings.credential_listen and host not in _ANY_ADDRESS
-        credential = listening if is_elsewhere else f"{controller.rpartition(':')[0]}:{port}"
-    _check_dialable("--credential", credential)
-    prepare_home(settings.layout)
-    identity = authority.issue_for_node(settings.layout, name, controller, credential)
-    files.write_atomically(output, identity.serialize(), owner=int(os.environ.get("SUDO_UID", 0)))
-    _say(f"Copy {output} to the node, set dataplane_listen there, and run:")
-    _say(f"    sudo skerry up --detach --join {output.name}")
-
-
-def rotate_master_key() -> int:
-    """Returns how many secrets there are."""
-    prerequisites.check_machine()
-    layout = Layout(config.home())
-    if not (status.read(layout.home) and layout.socket("credential").exists()):
-        raise FailedPreconditionError(
-            f"no control side is running from {layout.home}; run this where one is"
-        )
-
-    async def ask() -> int:
-        async with dial(layout.address("credential")) as channel:
-            rotate = credential_pb2_grpc.CredentialServiceStub(channel).RotateMasterKey
-            request = credential_pb2.RotateMasterKeyRequest()
-            done = await call(rotate, request, peer="the credential service", timeout_seconds=None)
-        return done.secrets
-
-    return asyncio.run(ask())
-
-
-def _check_dialable(option: str, address: str) -> None:
-    try:
-        host, _ = split_address(address)
-    except ValueError as error:
-        raise InvalidArgumentError(f"{option} cannot be {quoted(address)}: {error}") from None
-    if host in _ANY_ADDRESS:
-        raise InvalidArgumentError(f"a node cannot dial {address}; give {option} HOST:PORT")
-
-
 def _as_root() -> Settings:
     prerequisites.check_machine()
     return settings_file.load()
 
 
-def _node_identity(settings: Settings, join: Path | None) -> tls.Identity | None:
-    if join is None and not settings.layout.joined.exists():
-        return None
+def _is_joined(settings: Settings, token: tls.Identity | None) -> bool:
+    if token is None and not settings.layout.joined.exists():
+        return False
     # The other controller would know none of this stack's sandboxes, and remove them all.
     if settings.layout.state("controller").exists():
         raise FailedPreconditionError(
             f"{settings.home} is the home of a control side; give the node another SKERRY_HOME"
         )
-    return authority.read_node_identity(join or settings.layout.joined)
+    return True
 
 
-def _vmm(settings: Settings, identity: tls.Identity | None) -> str:
+def _vmm(settings: Settings, is_joined: bool) -> str:
     vmm, reason = prerequisites.choose_vmm(settings)
-    if identity and vmm == "qemu" and settings.vmm == "auto":
+    if is_joined and vmm == "qemu" and settings.vmm == "auto":
         raise FailedPreconditionError(
             f"this node cannot run Firecracker, as {reason}; to emulate, set SKERRY_VMM=qemu"
         )
     return vmm
 
 
-def _check_before_building(
-    settings: Settings, identity: tls.Identity | None, no_node: bool
-) -> None:
-    prerequisites.check_code_is_readable()
-    if not no_node:
-        prerequisites.check_node(_vmm(settings, identity))
-        roots.gather(settings)
-        if PROXY_RESOLVES in settings.egress_resolver and not settings.egress_proxy:
-            raise InvalidArgumentError("egress_resolver leaves names to a proxy; set egress_proxy")
-    if identity:
-        advertised = settings.dataplane_advertise or settings.dataplane_listen
-        if split_address(advertised)[0] in _ANY_ADDRESS:
-            raise InvalidArgumentError(f"the API cannot dial {advertised}; set dataplane_advertise")
-        if config.is_loopback(advertised) and not config.is_loopback(identity.controller):
-            raise InvalidArgumentError(
-                f"the API cannot reach this node at {advertised}; set dataplane_listen to this "
-                "machine's own HOST:PORT"
-            )
-        prerequisites.check_port(settings.dataplane_listen, "dataplane_listen")
-        return
+def _check_node(settings: Settings, is_joined: bool) -> None:
+    prerequisites.check_node(_vmm(settings, is_joined))
+    Handouts(settings, topology.NODE)
+    if PROXY_RESOLVES in settings.egress_resolver and not settings.egress_proxy:
+        raise InvalidArgumentError("egress_resolver leaves names to a proxy; set egress_proxy")
+
+
+def _check_dataplane(settings: Settings, token: tls.Identity | None) -> None:
+    advertised = settings.dataplane_advertise or settings.dataplane_listen
+    if is_any_address(advertised):
+        raise InvalidArgumentError(f"the API cannot dial {advertised}; set dataplane_advertise")
+    known = renewal.addressed(token, settings) if token else authority.current(settings)
+    controllers = known.controller if known else ()
+    if config.is_loopback(advertised) and not all(map(config.is_loopback, controllers)):
+        raise InvalidArgumentError(
+            f"the API cannot reach this node at {advertised}; set dataplane_listen to this "
+            "machine's own HOST:PORT"
+        )
+    prerequisites.check_port(settings.dataplane_listen, "dataplane_listen")
+
+
+def _check_control(settings: Settings, no_node: bool) -> None:
+    if settings.controller_address and not no_node:
+        raise InvalidArgumentError(
+            "with controller_address set, give --no-node for a replica of the control side, or "
+            "--join for a node"
+        )
+    Handouts(settings, topology.CONTROL)
     objects = settings.objects_folder
     if (
         objects
@@ -229,7 +191,7 @@ def _check_before_building(
     prerequisites.check_port(settings.http_address, "http_listen")
     prerequisites.check_port(settings.preview_address, "preview_listen")
     prerequisites.check_port(settings.e2b_address, "e2b_listen")
-    if certificate.read(settings) and settings.e2b_tls_listen:
+    if settings.e2b_tls_listen:
         prerequisites.check_port(settings.e2b_tls_listen, "e2b_tls_listen")
     if settings.controller_listen:
         prerequisites.check_port(settings.controller_listen, "controller_listen")

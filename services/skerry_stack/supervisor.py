@@ -9,14 +9,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tenacity import retry, retry_if_exception_type, retry_if_result
 
 from skerry.errors import SkerryError, UnavailableError
-from skerry_common import files, tls
+from skerry_common import files
 from skerry_common.calling import POLLING, START_SECONDS, call, dial
 from skerry_common.installation import Installation
 from skerry_common.settings import Settings
@@ -24,16 +23,15 @@ from skerry_common.tasks import all_settled, in_background
 from skerry_stack import (
     access,
     authority,
-    certificate,
     identities,
     leaving,
     postgres,
     prerequisites,
-    roots,
     topology,
 )
 from skerry_stack.child import Child
 from skerry_stack.confine import Confinement
+from skerry_stack.handouts import Handouts
 from skerry_stack.lock import exclusively
 from skerry_stack.status import ServiceStatus, Status
 from skerry_stack.sweep import sweep
@@ -55,8 +53,8 @@ _CONTROL_START_SECONDS = 60
 class Plan:
     # Absent when the machine runs the control side alone.
     installation: Installation | None
-    # Present when the machine is a node of another stack, and so has no control side.
-    node_identity: tls.Identity | None
+    # Whether it is a node of another stack, and so has no control side.
+    is_joined: bool
 
 
 class Supervisor:
@@ -66,19 +64,18 @@ class Supervisor:
         self._plan = plan
         self._uid_base = identities.uid_base(self._layout)
         self._database_url = settings.database_url or postgres.url(self._layout)
-        has_control = plan.node_identity is None
+        has_control = not plan.is_joined
         self._roles = [
             *([topology.POSTGRES] if has_control and not settings.database_url else []),
             *(topology.CONTROL if has_control else ()),
             *(topology.NODE if plan.installation else ()),
         ]
-        self._roots = roots.gather(settings) if plan.installation else {}
-        self._e2b_chain = certificate.read(settings) if has_control else None
+        self._handouts = Handouts(settings, self._roles)
         self._children = {role.name: self._child(role) for role in self._roles}
         self._status = Status(
-            url=access.client_url(settings.api_listen) if has_control else "",
-            http_url=access.client_url(settings.http_address) if has_control else "",
-            e2b_url=access.client_url(settings.e2b_address) if has_control else "",
+            url=access.client_url(settings, settings.api_listen) if has_control else "",
+            http_url=access.client_url(settings, settings.http_address) if has_control else "",
+            e2b_url=access.client_url(settings, settings.e2b_address) if has_control else "",
             e2b_domain=settings.e2b_ports_domain if has_control else "",
             vmm=plan.installation.vmm if plan.installation else "",
             services=[child.status for child in self._children.values()],
@@ -112,7 +109,7 @@ class Supervisor:
 
     async def _live(self, lock: int, on_ready: Callable[[], None]) -> None:
         self._prepare_folders()
-        self._hand_out_identities()
+        self._handouts.write(self._uid_base)
         if topology.POSTGRES in self._roles:
             postgres.initialise(self._layout, self._confinement(topology.POSTGRES))
         if self._settings.database_url and self._status.url:
@@ -129,7 +126,9 @@ class Supervisor:
         self._publish()
         on_ready()
         await asyncio.gather(
-            self._trim_logs(), *(child.keep_running(lock) for child in self._children.values())
+            self._trim_logs(),
+            self._handouts.keep_current(self._uid_base),
+            *(child.keep_running(lock) for child in self._children.values()),
         )
 
     async def _stop(self) -> None:
@@ -156,36 +155,10 @@ class Supervisor:
             self._plan.installation.write(layout)
         self._publish()
 
-    def _hand_out_identities(self) -> None:
-        names = {"api": tls.API, "controller": tls.CONTROLLER, "credential": tls.CREDENTIAL}
-        node = self._plan.node_identity
-        for role in self._roles:
-            identity, uid = None, role.uid(self._uid_base)
-            if node and role.name in ("vm", "volume", "dataplane"):
-                identity = node.for_node_services()
-            if role.name == "gateway":
-                identity = node and node.for_gateway()
-                for variable, content in self._roots.items():
-                    files.write_atomically(self._roots_copy(variable), content, owner=uid)
-            if role.name == "e2b":
-                chain = self._layout.state(role.name) / tls.E2B_CHAIN_FILE
-                chain.unlink(missing_ok=True)
-                if self._e2b_chain:
-                    files.write_atomically(chain, self._e2b_chain, owner=uid)
-            if role.name in names and self._settings.controller_listen:
-                identity = authority.issue(self._layout, names[role.name])
-            path = self._layout.state(role.name) / tls.IDENTITY_FILE
-            path.unlink(missing_ok=True)
-            if identity:
-                files.write_atomically(path, identity.serialize(), owner=uid)
-
-    def _roots_copy(self, variable: str) -> Path:
-        return self._layout.state("gateway") / f"{variable.lower()}.pem"
-
     async def _register_key(self) -> None:
         if self._status.url:
             async with open_database(self._database_url) as database:
-                await keys.register(database, access.publish(self._layout, self._status.url))
+                await keys.register(database, access.publish(self._settings, self._status.url))
 
     async def _watch_join(self) -> None:
         """A node that is ready but for its control side would otherwise wait without a word."""
@@ -195,16 +168,16 @@ class Supervisor:
                 await asyncio.wait_for(self._serving(caller), _JOIN_SECONDS)
             except TimeoutError:
                 raise UnavailableError(
-                    f"{callee} did not take this node; check that it runs and issued this node's "
-                    f"file ({self._children[caller].last_line()})"
+                    f"{callee} did not take this node; check that it runs "
+                    f"({self._children[caller].last_line()})"
                 ) from None
 
-        if identity := self._plan.node_identity:
+        if token := authority.current(self._settings):
             while not self._layout.socket("gateway").exists():
                 await asyncio.sleep(0.1)
-            await expect("gateway", f"the credential service at {identity.credential}")
+            await expect("gateway", f"the credential service at {', '.join(token.credential)}")
             await self._serving("template")
-            await expect("vm", f"the controller at {identity.controller}")
+            await expect("vm", f"the controller at {', '.join(token.controller)}")
 
     async def _trim_logs(self) -> None:
         while True:
@@ -252,7 +225,6 @@ class Supervisor:
         values = self._settings.model_dump(
             mode="json", exclude=_NOT_FOR_SERVICES, exclude_none=True
         )
-        copies = {}
         inherited: tuple[str, ...] = _INHERITED
         if "postgres" in role.calls:
             values["database_url"] = self._database_url
@@ -261,7 +233,6 @@ class Supervisor:
             inherited += ("AWS_",)
         if role.name == "gateway":
             values["egress_proxy"] = self._settings.egress_proxy or ""
-            copies = {variable: str(self._roots_copy(variable)) for variable in self._roots}
         return {
             # No service forks without exec, and gRPC's handlers for it stall every spawn.
             "GRPC_ENABLE_FORK_SUPPORT": "0",
@@ -271,7 +242,7 @@ class Supervisor:
                 f"SKERRY_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
                 for name, value in values.items()
             },
-            **copies,
+            **self._handouts.variables(role),
             "HOME": str(self._layout.state(role.name)),
         }
 

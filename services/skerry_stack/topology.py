@@ -29,7 +29,8 @@ class Role:
 
 POSTGRES = Role("postgres", 1, ("postgres",))
 CONTROL = (
-    Role("controller", 2, ("controller", "nodes"), calls=("postgres",)),
+    # One that does not lead serves nothing but its health.
+    Role("controller", 2, ("standby", "controller", "nodes"), calls=("postgres",)),
     Role("credential", 6, ("credential", "leases"), calls=("postgres",)),
     Role("api", 3, ("api",), calls=("postgres", "controller", "credential", "guests")),
     Role("e2b", 8, ("e2b",)),

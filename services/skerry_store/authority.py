@@ -14,5 +14,12 @@ async def insert(database: Database, certificate: str, sealed: bytes) -> None:
     await database.rows(query, certificate, sealed)
 
 
+async def lock(transaction: Database, *, is_shared: bool) -> bytes:
+    """Returns the encrypted key. Whoever seals a value shares the lock. A rotation does not."""
+    query = f"SELECT ciphertext FROM authority FOR {'SHARE' if is_shared else 'UPDATE'}"
+    (row,) = await transaction.rows(query)
+    return bytes(row["ciphertext"])
+
+
 async def mark_resealed(transaction: Database, sealed: bytes) -> None:
     await transaction.rows("UPDATE authority SET ciphertext = $1", sealed)

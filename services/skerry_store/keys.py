@@ -1,14 +1,21 @@
 """API keys. Only a key's digest is stored."""
 
 import hashlib
+import re
 import secrets
 from dataclasses import dataclass
+from pathlib import Path
 
+from skerry import config
+from skerry._pem import read_file
+from skerry.errors import InvalidArgumentError
 from skerry.v1.role_pb2 import ROLE_OPERATOR
 from skerry_common import ids
 from skerry_store.database import Database
 
 DEFAULT_NAME = "default"
+# In cluster_secrets.
+FIRST_KEY_FILE = "api-key"
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,14 @@ class Caller:
 
 def generate() -> str:
     return f"skr_{secrets.token_hex(32)}"
+
+
+def read_first(folder: Path) -> str:
+    path = folder / FIRST_KEY_FILE
+    key = config.decode(read_file(path), "replace").strip()
+    if not re.fullmatch(r"skr_[0-9a-f]{64}", key):
+        raise InvalidArgumentError(f"{path} holds no API key; `skerry cluster init` makes one")
+    return key
 
 
 async def authenticate(database: Database, key: str) -> tuple[Caller, int] | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from skerry.errors import NotFoundError, quoted
 from skerry.v1.node_pb2 import Drain, Node
+from skerry_store import enrolments
 from skerry_store.database import Database
 
 _DESCRIBED = "name, vmm, vcpus, memory_mib, disk_mib, templates, fingerprint"
@@ -89,6 +90,7 @@ async def mark_undrained(database: Database, name: str) -> None:
 async def mark_deleted(database: Database, name: str) -> None:
     query = "UPDATE nodes SET is_deleted = true, drain_time = NULL WHERE name = $1"
     await database.rows(query, name)
+    await enrolments.revoke(database, name)
 
 
 async def find(database: Database, name: str) -> Node:

@@ -54,11 +54,9 @@ async def stack(tmp_path_factory, kvm_host, on_node, internet):
         # This puts the template in the object store, which would take minutes under emulation.
         with stack.client.create() as first:
             first.checkpoint()
-        invitation, there = stack.home / "node.json", f"{kvm_host.scratch}/node.json"
-        stack.ok("node", "add", "kvm", "--output", invitation)
-        await must(kvm_host, f"echo {shlex.quote(invitation.read_text())} >{there}")
+        token = stack.ok("node", "token", "--name", "kvm").strip()
         try:
-            await on_node(f"up --detach --join {there}")
+            await on_node(f"up --detach --join {token}")
             yield stack
         finally:
             await on_node("down --force")

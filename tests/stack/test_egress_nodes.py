@@ -11,9 +11,8 @@ import pytest
 from skerry.internal.v1 import credential_pb2, credential_pb2_grpc
 from skerry.v1.audit_pb2 import AuditRecord
 from skerry_common import tls
-from skerry_stack import authority
+from tests.support import holders, world
 from tests.support import internet as net
-from tests.support import world
 from tests.support.clients import begin, is_closed, request, stand_in
 from tests.support.search import memory_holds
 from tests.support.stack import Stack
@@ -39,18 +38,19 @@ def near(stack):
 def node(stack, internet, near, tmp_path_factory):
     """It claims the most memory, so every later create goes to it."""
     folder = tmp_path_factory.mktemp("node")
-    stack.ok("node", "add", "proxied", "--output", folder / "node.json")
+    (folder / "token").write_text(stack.ok("node", "token"), "utf-16")
     # As Windows exports it.
     (folder / "company.cer").write_bytes(ssl.PEM_cert_to_DER_cert(internet.proxy_authority.pem))
     node = Stack(
         folder / "home",
         internet=internet,
         dataplane_listen=world.free_address(),
+        node_name="proxied",
         node_memory_mib=10**7,
         egress_proxy=f"http://{quote(net.PROXY_LOGIN, safe=':')}@{net.PROXY}:{net.PROXY_PORT}",
         egress_ca_file=folder / "company.cer",
     )
-    with node.running("--join", folder / "node.json"):
+    with node.running("--join", folder / "token"):
         yield node
     eventually(lambda: not next(n for n in stack.client.nodes() if n.name == "proxied").connected)
 
@@ -100,11 +100,8 @@ def test_a_node_is_given_only_the_secrets_of_its_own_sandboxes(stack, node, near
 
     @contextmanager
     def as_holder_of(name):
-        credentials = authority.issue(stack.layout, name).channel_credentials()
-        options = [("grpc.ssl_target_name_override", tls.CREDENTIAL)]
-        with grpc.secure_channel(
-            stack.env["SKERRY_CREDENTIAL_LISTEN"], credentials, options
-        ) as way:
+        address = stack.env["SKERRY_CREDENTIAL_LISTEN"]
+        with holders.dial(address, holders.issue(stack, name), tls.CREDENTIAL) as way:
             yield credential_pb2_grpc.LeaseServiceStub(way)
 
     renewal = credential_pb2.RenewLeaseRequest(sandbox_ids=[near.sandbox.id, far.sandbox.id])

@@ -1,19 +1,15 @@
 """A second node joins over mutual TLS. The Firecracker tier does the same from another kernel."""
 
-import json
-
 import grpc
 import pytest
 
 from skerry import errors
-from skerry.internal.v1 import controller_pb2, controller_pb2_grpc
 from skerry.v1 import process_pb2, process_pb2_grpc
-from skerry.v1.node_pb2 import Node
 from skerry_common import tls
-from skerry_common.layout import Layout
-from skerry_stack import authority
-from tests.support import world
+from skerry_services.credential.authority import Authority
+from tests.support import holders, world
 from tests.support.counter import Counter
+from tests.support.holders import dial
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
 
@@ -22,16 +18,11 @@ from tests.support.waiting import eventually
 def node(stack, tmp_path_factory):
     """It claims the most memory, so every create goes to it."""
     folder = tmp_path_factory.mktemp("node")
-    stack.ok("node", "add", "far", "--output", folder / "far.json")
+    token = stack.ok("node", "token", "--name", "far")
     node = Stack(folder / "home", dataplane_listen=world.free_address(), node_memory_mib=10**7)
-    with node.running("--join", folder / "far.json"):
+    with node.running("--join", token):
         yield node
     eventually(lambda: not next(n for n in stack.client.nodes() if n.name == "far").connected)
-
-
-def dial(address, identity, peer):
-    credentials = identity.channel_credentials()
-    return grpc.secure_channel(address, credentials, [("grpc.ssl_target_name_override", peer)])
 
 
 def refusal(responses):
@@ -69,13 +60,13 @@ def test_a_delete_while_the_node_is_away_is_finished_when_it_returns(stack, node
     eventually(lambda: not node.sandbox_traces())
 
 
-def test_only_the_api_may_call_a_data_plane(stack, node, tmp_path):
+def test_only_the_api_may_call_a_data_plane(stack, node):
     address, name = node.env["SKERRY_DATAPLANE_LISTEN"], tls.node_name("far")
-    api = authority.issue(stack.layout, tls.API)
-    forged = authority.issue(Layout(tmp_path), tls.API)
+    api = holders.issue(stack, tls.API)
+    forged = Authority.new().mint(tls.API)
     channels = {
         "the API": dial(address, api, name),
-        "another node": dial(address, authority.issue(stack.layout, tls.node_name("near")), name),
+        "another node": dial(address, holders.issue(stack, tls.node_name("near")), name),
         "another authority": dial(
             address, tls.Identity(api.authority, forged.certificate, forged.key), name
         ),
@@ -94,33 +85,3 @@ def test_only_the_api_may_call_a_data_plane(stack, node, tmp_path):
         "another authority": "UNAVAILABLE",
         "no TLS": "UNAVAILABLE",
     }
-
-
-@pytest.mark.parametrize(
-    ("holder", "claimed", "address", "code"),
-    [
-        (tls.node_name("near"), "far", "127.0.0.1:1", "PERMISSION_DENIED"),
-        (tls.node_name("local"), "local", "127.0.0.1:1", "PERMISSION_DENIED"),
-        (tls.API, "near", "127.0.0.1:1", "PERMISSION_DENIED"),
-        (tls.node_name("near"), "near", "unix:/run/other.sock", "INVALID_ARGUMENT"),
-    ],
-)
-def test_a_node_can_join_only_as_itself(stack, holder, claimed, address, code):
-    hello = controller_pb2.Hello(node=Node(name=claimed), dataplane_address=address)
-    identity = authority.issue(stack.layout, holder)
-    with dial(stack.env["SKERRY_CONTROLLER_LISTEN"], identity, tls.CONTROLLER) as channel:
-        join = controller_pb2_grpc.NodeStreamServiceStub(channel).Join
-        assert refusal(join(iter([controller_pb2.JoinRequest(hello=hello)]))) == code
-
-
-def test_a_wrong_join_file_or_home_is_named(stack, node, new_stack, tmp_path):
-    (tmp_path / "bad.json").write_text(json.dumps({"node": "far"}))
-    assert "skerry node add" in new_stack().complaint("up", "--join", tmp_path / "bad.json")
-    assert "cannot be named 'local'" in stack.complaint(
-        "node", "add", "local", "-o", tmp_path / "x"
-    )
-    stack.ok("node", "add", "afar", "-o", tmp_path / "afar.json", "--controller", "192.0.0.1:1")
-    joining = new_stack()
-    assert "set dataplane_listen" in joining.complaint("up", "--join", tmp_path / "afar.json")
-    joining.layout.state("controller").mkdir(parents=True)
-    assert "another SKERRY_HOME" in joining.complaint("up", "--join", node.layout.joined)

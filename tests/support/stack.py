@@ -101,7 +101,7 @@ class Stack:
 
     @cached_property
     def client(self):
-        return Client(*self.credentials)
+        return Client(*self.credentials, ca_file=self.env.get("SKERRY_CA_FILE"))
 
     def async_client(self):
         return AsyncClient(*self.credentials)
@@ -159,7 +159,8 @@ class Stack:
 
     @property
     def database_url(self):
-        return f"postgresql://skerry@/skerry?host={self.layout.runtime / 'postgres'}"
+        own = f"postgresql://skerry@/skerry?host={self.layout.runtime / 'postgres'}"
+        return self.env.get("SKERRY_DATABASE_URL", own)
 
     def sql(self, query):
         psql = ("psql", self.database_url, "--no-align", "--tuples-only", "--command", query)

@@ -1,12 +1,12 @@
-"""The operator's certificate for E2B's hosts is read however it was saved."""
+"""The operator's certificate is read however it was saved."""
 
 import ssl
 
 import pytest
 
 from skerry.errors import InvalidArgumentError
+from skerry_common import public_tls
 from skerry_common.settings import Settings
-from skerry_stack import certificate
 from tests.support.internet import Authority
 
 AUTHORITY = Authority("Tests")
@@ -19,7 +19,7 @@ def read(folder, chain, key=None, listen="127.0.0.1:443"):
         if content is not None:
             settings[name] = folder / name
             settings[name].write_bytes(content)
-    return certificate.read(Settings(**settings))
+    return public_tls.Files.of_e2b(Settings(**settings)).read_as_one()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -29,7 +29,7 @@ async def main(service):
     address = free_address()
     methods = dict(Do=grpc.unary_unary_rpc_method_handler(method, Request.FromString))
     handlers = [grpc.method_handlers_generic_handler("Test", methods)]
-    await service.listen_on_tcp(address, lambda s: s.add_generic_rpc_handlers(handlers), None)
+    await service.listen_publicly(address, lambda s: s.add_generic_rpc_handlers(handlers), None)
     call = calling.dial(address).unary_unary("/Test/Do", Request.SerializeToString)
     parent = [("traceparent", "00-{TRACE_ID}-b7ad6b7169203331-00")]
     await call(Request(machine_id="{FIRST}", cause="foreseen"), metadata=parent).code()

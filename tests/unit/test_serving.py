@@ -34,7 +34,7 @@ async def main(service):
     methods = {"Stream": grpc.unary_stream_rpc_method_handler(stream)}
     handlers = [grpc.method_handlers_generic_handler("Test", methods)]
     register = lambda server: server.add_generic_rpc_handlers(handlers)
-    await service.listen_on_tcp(address, register, None)
+    await service.listen_publicly(address, register, None)
     channel = grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
     call = channel.unary_stream("/Test/Stream")(b"")
     await call.read()

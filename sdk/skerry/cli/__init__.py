@@ -10,6 +10,7 @@ import typer
 from skerry.cli import (
     audit,
     checkpoints,
+    cluster,
     commands,
     events,
     files,
@@ -54,6 +55,8 @@ app.add_typer(templates.app, name="template")
 app.add_typer(volumes.app, name="volume")
 app.add_typer(secrets.app, name="secret")
 app.add_typer(nodes.app, name="node")
+nodes.app.add_typer(cluster.token_app, name="token")
+app.add_typer(cluster.app, name="cluster")
 
 
 def _show_version(asked: bool) -> None:

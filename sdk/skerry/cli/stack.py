@@ -1,7 +1,6 @@
 """The operator's commands. Each imports `skerry_stack` when it runs, so no other command pays."""
 
 import shlex
-import sys
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Annotated
 import typer
 
 from skerry import Client, SkerryError, config
-from skerry.cli import nodes, options, secrets
+from skerry.cli import nodes, options
 from skerry.cli.output import complain, print_json, print_table
 
 _E2B_URLS = ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL")
@@ -83,8 +82,12 @@ def bench(
 def up(
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once it is up.")] = False,
     join: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Be a node of another stack: see `skerry node add`."),
+        str | None,
+        typer.Option(
+            metavar="TOKEN",
+            help="Be a node of another stack: `skerry node token`'s line, a file that holds it, "
+            "or - for standard input.",
+        ),
     ] = None,
     no_node: Annotated[
         bool, typer.Option("--no-node", help="Run the control side alone, for remote nodes.")
@@ -148,6 +151,8 @@ def env(as_json: options.Json = False) -> None:
 
     connection, local = config.find(), status.read(config.home())
     variables = {"SKERRY_URL": connection.url, "SKERRY_API_KEY": connection.api_key}
+    if connection.ca_file:
+        variables["SKERRY_CA_FILE"] = connection.ca_file
     if local and local.url == connection.url:
         variables["SKERRY_HTTP_URL"] = local.http_url
         variables |= dict.fromkeys(_E2B_URLS, local.e2b_url)
@@ -159,33 +164,3 @@ def env(as_json: options.Json = False) -> None:
     else:
         for name, value in variables.items():
             print(f"export {name}={shlex.quote(value)}")
-
-
-@nodes.app.command(name="add")
-def add_node(
-    name: str,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
-    controller: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST:PORT", help="Where the node dials. [default: controller_listen]"
-        ),
-    ] = None,
-    credential: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="Where its gateway dials. [default: beside that]"),
-    ] = None,
-) -> None:
-    """Write the file with which another machine joins: `skerry up --join FILE`. Keep it secret."""
-    from skerry_stack import operations
-
-    operations.add_node(name, output, controller, credential)
-
-
-@secrets.app.command(name="rotate-key")
-def rotate_key() -> None:
-    """Encrypt every secret under a new master key, and destroy the old one. Needs root."""
-    from skerry_stack import operations
-
-    count = operations.rotate_master_key()
-    print(f"The master key is new; secrets under it: {count}. Back it up again.", file=sys.stderr)

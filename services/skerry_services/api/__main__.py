@@ -14,11 +14,12 @@ from skerry.v1 import (
     sandbox_pb2_grpc,
     secret_pb2_grpc,
 )
-from skerry_common import serving, tls
-from skerry_common.calling import dial
+from skerry_common import public_tls, renewal, serving
+from skerry_common.calling import dial_controller, dial_credential
 from skerry_services.api import (
     access_servicer,
     builds,
+    cluster_servicer,
     event_servicer,
     http,
     node_servicer,
@@ -36,6 +37,7 @@ from skerry_services.api.relay import Relay
 from skerry_services.api.secret_servicer import SecretServicer
 from skerry_services.api.servicer import SandboxServicer
 from skerry_services.api.tokens import TokenKey
+from skerry_store import keys
 from skerry_store.database import open_database
 
 SERVICE_NAMES = [*(service.full_name for service in SERVICES), HEALTH]
@@ -56,6 +58,7 @@ def register(parts: Parts, server: grpc.aio.Server) -> None:
         preview_servicer,
         event_servicer,
         access_servicer,
+        cluster_servicer,
         node_servicer,
     ):
         module.register(parts, server)
@@ -70,15 +73,22 @@ async def main(service: serving.Service) -> None:
     database = await service.resources.enter_async_context(
         open_database(settings.database_url or "")
     )
-    intents = Intents(database, ControllerServiceStub(dial(layout.address("controller"))))
-    credential = CredentialServiceStub(dial(layout.address("credential")))
-    relay = Relay(database, intents, tls.Identity.read(layout.state("api")))
+    if settings.cluster_secrets:
+        await keys.register(database, keys.read_first(settings.cluster_secrets))
+    own, public = await renewal.for_control(service), public_tls.Files.of(settings)
+    controller = dial_controller(layout, own if settings.controller_address else None, "controller")
+    intents = Intents(database, ControllerServiceStub(controller))
+    credential = CredentialServiceStub(
+        dial_credential(layout, own if settings.credential_address else None, "credential")
+    )
+    relay = Relay(database, intents, own)
     parts = Parts(service, database, intents, relay, TokenKey(credential), credential)
 
-    await service.listen_on_tcp(
+    parts.own_address = await service.listen_publicly(
         settings.api_listen,
         partial(register, parts),
         partial(authenticate, database, parts.token_key),
+        public.watch() if public else None,
     )
     for module in (http, previews, builds):
         await module.start(parts)

@@ -11,7 +11,7 @@ from skerry_common.interceptor import Context
 from skerry_common.validation import check_request_id
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
-from skerry_store import nodes, receipts
+from skerry_store import enrolments, nodes, receipts
 from skerry_store.database import Database
 
 
@@ -27,7 +27,7 @@ class NodeServicer(node_pb2_grpc.NodeServiceServicer):
     async def ListNodes(
         self, request: pb.ListNodesRequest, context: Context
     ) -> pb.ListNodesResponse:
-        page = Page(request.page_size, request.page_token, "nodes")
+        page = Page(request.page_size, request.page_token, "nodes", key_form="[a-z0-9.-]{1,200}")
         found = await nodes.page(self._database, page.after, page.fetch)
         items, token = page.cut(found, lambda node: node.name)
         return pb.ListNodesResponse(nodes=items, next_page_token=token)
@@ -56,7 +56,13 @@ class NodeServicer(node_pb2_grpc.NodeServiceServicer):
         check_request_id(request.request_id)
         if await receipts.has(self._database, "node", request_id=request.request_id):
             return Empty()
-        node = await nodes.find(self._database, request.node)
+        try:
+            node = await nodes.find(self._database, request.node)
+        except NotFoundError:
+            # It may have taken its name, and never connected.
+            if "\0" in request.node or not await enrolments.ids_of(self._database, [request.node]):
+                raise
+            node = pb.Node(name=request.node)
         if node.name == tls.LOCAL_NODE and node.connected:
             raise FailedPreconditionError(
                 "the local node is part of the control side; start that with `skerry up --no-node`"

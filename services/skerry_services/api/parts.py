@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from skerry_common.serving import Service
-from skerry_common.settings import reachable
 from skerry_services.api.intents import Intents
 from skerry_services.api.relay import Relay
 from skerry_services.api.tokens import TokenKey
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
     from skerry.internal.v1.credential_pb2_grpc import CredentialServiceAsyncStub
 
 
-@dataclass(frozen=True)
+@dataclass
 class Parts:
     service: Service
     database: Database
@@ -22,8 +21,5 @@ class Parts:
     relay: Relay
     token_key: TokenKey
     credential: "CredentialServiceAsyncStub"
-
-    @property
-    def own_address(self) -> str:
-        """For what is built on the public API: it calls here, with its caller's key."""
-        return reachable(self.service.settings.api_listen)
+    # For what is built on the public API: it calls here, with its caller's key.
+    own_address: str = ""

@@ -45,10 +45,10 @@ _WAKE_NOTHING = ("GetSandboxMetrics",)
 
 
 class Relay:
-    def __init__(self, database: Database, intents: Intents, identity: tls.Identity | None) -> None:
+    def __init__(self, database: Database, intents: Intents, own: tls.Own | None) -> None:
         self._database = database
         self._intents = intents
-        self._identity = identity
+        self._own = own
         # By node: the address that was dialled, and the channel.
         self._channels: dict[str, tuple[str, grpc.aio.Channel]] = {}
 
@@ -178,8 +178,8 @@ class Relay:
             in_background(channel.close())
         if node == tls.LOCAL_NODE:
             channel = dial(address)
-        elif self._identity:
-            channel = dial_tls(address, self._identity, tls.node_name(node))
+        elif self._own:
+            channel = dial_tls(address, self._own, tls.node_name(node))
         else:
             raise FailedPreconditionError(f"node {node} is remote; set controller_listen again")
         self._channels[node] = address, channel

@@ -1,4 +1,5 @@
 import asyncio
+from collections.abc import Callable
 from functools import partial
 
 import grpc
@@ -6,9 +7,10 @@ import grpc
 from skerry.internal.v1 import controller_pb2_grpc as grpc_pb
 from skerry.internal.v1.controller_pb2 import Hello
 from skerry.internal.v1.objects_pb2_grpc import add_ObjectServiceServicer_to_server
-from skerry_common import serving, tls
+from skerry_common import renewal, serving, tls
 from skerry_common.interceptor import Context
 from skerry_services.controller import servicer
+from skerry_services.controller.admission import Admission
 from skerry_services.controller.leadership import leading
 from skerry_services.controller.objects import Objects
 from skerry_services.controller.reconciler import Reconciler
@@ -20,7 +22,9 @@ async def main(service: serving.Service) -> None:
     layout, settings = service.layout, service.settings
     url = settings.database_url or ""
     database = await service.resources.enter_async_context(open_database(url))
-    lead = await service.resources.enter_async_context(leading(url))
+    own = await renewal.for_control(service)
+    await service.listen_locally("standby")
+    lead = await service.resources.enter_async_context(leading(url, on_standby=service.ready))
     await nodes.mark_all_disconnected(database)
     objects = Objects(settings)
     reconciler = Reconciler(database, objects, lead)
@@ -28,24 +32,28 @@ async def main(service: serving.Service) -> None:
     def vet_local(hello: Hello, context: Context) -> None:
         hello.node.name, hello.dataplane_address = tls.LOCAL_NODE, layout.address("guests")
 
-    def add_nodes(streams: servicer.NodeStreamServicer, server: grpc.aio.Server) -> None:
+    admission = Admission(database)
+    add_controller = partial(
+        grpc_pb.add_ControllerServiceServicer_to_server, servicer.ControllerServicer(reconciler)
+    )
+
+    def add_nodes(vet: Callable[[Hello, Context], None], server: grpc.aio.Server) -> None:
+        streams = servicer.NodeStreamServicer(reconciler, admission, vet)
         grpc_pb.add_NodeStreamServiceServicer_to_server(streams, server)
         add_ObjectServiceServicer_to_server(servicer.ObjectServicer(objects), server)
 
-    local = servicer.NodeStreamServicer(reconciler, vet_local)
-    await service.listen_locally("nodes", partial(add_nodes, local))
-    if settings.controller_listen and (identity := tls.Identity.read(layout.state("controller"))):
-        remote = servicer.NodeStreamServicer(reconciler, servicer.vet_remote)
-        await service.listen_on_tcp(
-            settings.controller_listen, partial(add_nodes, remote), servicer.only_nodes, identity
-        )
-    add_controller = grpc_pb.add_ControllerServiceServicer_to_server
-    await service.listen_locally(
-        "controller", partial(add_controller, servicer.ControllerServicer(reconciler))
-    )
+    def add_all(server: grpc.aio.Server) -> None:
+        add_nodes(servicer.vet_remote, server)
+        add_controller(server)
+
+    await service.listen_locally("nodes", partial(add_nodes, vet_local))
+    if settings.controller_listen and own:
+        await service.listen_on_tcp(settings.controller_listen, add_all, admission.guard, own)
+    await service.listen_locally("controller", add_controller)
     await service.ready()
     await asyncio.gather(
         lead.watch(),
+        admission.keep_checking(),
         reconciler.roster.keep_watch(),
         reconciler.drains.keep_following_orders(),
         reconciler.keep_restoring(),

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import NoReturn
 
@@ -41,12 +41,13 @@ class Lead:
 
 
 @asynccontextmanager
-async def leading(url: str) -> AsyncIterator[Lead]:
+async def leading(url: str, on_standby: Callable[[], Awaitable[None]]) -> AsyncIterator[Lead]:
     connection = await connect(url, START_SECONDS)
     try:
         await connection.execute(f"SET idle_session_timeout = '{_SILENCE_SECONDS}s'")
         if not await connection.fetchval("SELECT pg_try_advisory_lock($1)", _LOCK):
             _log.warning("another controller is using this database; waiting for it to stop")
+            await on_standby()
             await connection.execute("SELECT pg_advisory_lock($1)", _LOCK)
         yield Lead(connection)
     finally:

@@ -10,6 +10,7 @@ from skerry_common import tls
 from skerry_common.interceptor import Context
 from skerry_common.settings import split_address
 from skerry_common.tasks import in_background
+from skerry_services.controller.admission import Admission
 from skerry_services.controller.fleet import Session
 from skerry_services.controller.objects import Objects
 from skerry_services.controller.reconciler import Reconciler
@@ -64,8 +65,11 @@ class ObjectServicer(objects_pb2_grpc.ObjectServiceServicer):
 class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
     """`vet` checks or corrects a hello, as befits the way in which the node connected."""
 
-    def __init__(self, reconciler: Reconciler, vet: Callable[[pb.Hello, Context], None]) -> None:
+    def __init__(
+        self, reconciler: Reconciler, admission: Admission, vet: Callable[[pb.Hello, Context], None]
+    ) -> None:
         self._reconciler = reconciler
+        self._admission = admission
         self._vet = vet
 
     async def Join(
@@ -73,18 +77,20 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
     ) -> AsyncIterator[pb.JoinResponse]:
         hello = (await anext(request_iterator, pb.JoinRequest())).hello
         self._vet(hello, context)
+        caller = tls.peer(context)
         session = await self._reconciler.roster.admit(hello)
         listener = in_background(self._listen(session, request_iterator))
         try:
-            yield pb.JoinResponse(welcome=Empty())
-            while command := await session.outbox.get():
-                yield pb.JoinResponse(command=command)
+            with self._admission.watching(caller, session.close):
+                yield pb.JoinResponse(welcome=Empty())
+                while command := await session.outbox.get():
+                    yield pb.JoinResponse(command=command)
         finally:
             listener.cancel()
             await asyncio.shield(in_background(self._reconciler.roster.dismiss(session)))
 
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> Empty:
-        node = tls.peer_name(context).removesuffix(tls.node_name(""))
+        node = tls.peer(context).node(tls.node_name)
         await self._reconciler.drains.see_off(node or tls.LOCAL_NODE)
         return Empty()
 
@@ -107,12 +113,6 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
                         session.note_load(message.load)
         finally:
             session.outbox.put_nowait(None)
-
-
-async def only_nodes(context: Context, method: str) -> None:
-    name = tls.peer_name(context)
-    if not name.endswith(tls.node_name("")) or name == tls.node_name(tls.LOCAL_NODE):
-        raise PermissionDeniedError("only a node may join")
 
 
 def vet_remote(hello: pb.Hello, context: Context) -> None:

@@ -5,9 +5,16 @@ import re
 from skerry import limits
 from skerry.errors import InvalidArgumentError, quoted
 from skerry.v1 import secret_pb2
-from skerry_common import headers, rules
+from skerry_common import certificates, headers, rules
 from skerry_common.validation import check_range, check_size
 from skerry_store.secrets import Binding
+
+
+def to_public_key(pem: str) -> certificates.PublicKey:
+    try:
+        return certificates.read_public_pem(pem)
+    except ValueError:
+        raise InvalidArgumentError("public_key is not an elliptic-curve key in PEM") from None
 
 
 def to_value(text: str) -> str:

@@ -1,15 +1,19 @@
 from collections.abc import Callable
-from datetime import timedelta
+from dataclasses import replace
+from datetime import UTC, timedelta
 
 from google.protobuf.empty_pb2 import Empty
 
-from skerry.errors import InvalidArgumentError, PermissionDeniedError
+from skerry.errors import FailedPreconditionError
 from skerry.internal.v1 import credential_pb2 as pb
-from skerry.internal.v1 import credential_pb2_grpc
+from skerry.internal.v1 import credential_pb2_grpc, enrolment_pb2, enrolment_pb2_grpc
+from skerry.v1.cluster_pb2 import RotateMasterKeyRequest, RotateMasterKeyResponse
 from skerry.v1.secret_pb2 import Secret
-from skerry_common import certificates, tls
+from skerry_common import tls
 from skerry_common.interceptor import Context
 from skerry_services.credential import requests
+from skerry_services.credential.authority import Authority
+from skerry_services.credential.enrolment import Enrolment
 from skerry_services.credential.leases import Leases
 from skerry_services.credential.log import Log
 from skerry_services.credential.vault import Vault
@@ -20,8 +24,9 @@ _INTERMEDIATE_LIFETIME = timedelta(days=1)
 
 
 class CredentialServicer(credential_pb2_grpc.CredentialServiceServicer):
-    def __init__(self, vault: Vault) -> None:
+    def __init__(self, vault: Vault, authority: Authority | None) -> None:
         self._vault = vault
+        self._authority = authority
 
     async def SetSecret(self, request: pb.SetSecretRequest, context: Context) -> Secret:
         caller = Caller(request.key_id, request.organisation_id, request.project_id)
@@ -46,9 +51,40 @@ class CredentialServicer(credential_pb2_grpc.CredentialServiceServicer):
         return pb.TokenKey(key=self._vault.token_key)
 
     async def RotateMasterKey(
-        self, request: pb.RotateMasterKeyRequest, context: Context
-    ) -> pb.RotateMasterKeyResponse:
-        return pb.RotateMasterKeyResponse(secrets=await self._vault.rotate())
+        self, request: RotateMasterKeyRequest, context: Context
+    ) -> RotateMasterKeyResponse:
+        count = await self._vault.rotate(request.key_fingerprint, request.request_id)
+        return RotateMasterKeyResponse(secret_count=count)
+
+    async def IssueJoinToken(
+        self, request: pb.IssueJoinTokenRequest, context: Context
+    ) -> pb.IssueJoinTokenResponse:
+        if self._authority is None:
+            raise FailedPreconditionError(
+                "the control side takes no remote nodes; set controller_listen, and restart it"
+            )
+        token = replace(
+            self._authority.mint(tls.JOIN, request.id, request.expire_time.ToDatetime(UTC)),
+            node=request.node,
+            controller=list(request.controller),
+            credential=list(request.credential),
+        )
+        return pb.IssueJoinTokenResponse(token=token.line)
+
+
+class EnrolmentServicer(enrolment_pb2_grpc.EnrolmentServiceServicer):
+    def __init__(self, enrolment: Enrolment) -> None:
+        self._enrolment = enrolment
+
+    async def Enrol(
+        self, request: enrolment_pb2.EnrolRequest, context: Context
+    ) -> enrolment_pb2.EnrolResponse:
+        return await self._enrolment.enrol(tls.peer(context).record_id, request)
+
+    async def IssueCertificate(
+        self, request: enrolment_pb2.IssueCertificateRequest, context: Context
+    ) -> enrolment_pb2.Certificate:
+        return self._enrolment.issue(tls.peer(context), request.public_key)
 
 
 class LeaseServicer(credential_pb2_grpc.LeaseServiceServicer):
@@ -65,10 +101,7 @@ class LeaseServicer(credential_pb2_grpc.LeaseServiceServicer):
     async def IssueIntermediate(
         self, request: pb.IssueIntermediateRequest, context: Context
     ) -> pb.Intermediate:
-        try:
-            key = certificates.read_public_pem(request.public_key)
-        except ValueError:
-            raise InvalidArgumentError("public_key is not an elliptic-curve key in PEM") from None
+        key = requests.to_public_key(request.public_key)
         root, name = self._vault.root, f"Skerry gateway {self._node_of(context)}"
         certificate = root.sign_intermediate(name, key, _INTERMEDIATE_LIFETIME)
         return pb.Intermediate(certificate=certificate, root=root.pem)
@@ -89,12 +122,4 @@ class LeaseServicer(credential_pb2_grpc.LeaseServiceServicer):
 
 
 def remote_node(context: Context) -> str:
-    name = tls.peer_name(context)
-    node = name.removesuffix(tls.gateway_name(""))
-    if node in (name, tls.LOCAL_NODE):
-        raise PermissionDeniedError("only a node's gateway may call this")
-    return node
-
-
-async def only_gateways(context: Context, method: str) -> None:
-    remote_node(context)
+    return tls.peer(context).node(tls.gateway_name)

@@ -9,11 +9,17 @@ from datetime import timedelta
 from typing import Self
 
 from skerry import limits
-from skerry.errors import AlreadyExistsError, DataLossError, InvalidArgumentError, NotFoundError
+from skerry.errors import (
+    AlreadyExistsError,
+    DataLossError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+)
 from skerry.v1.audit_pb2 import AuditRecord
 from skerry_common import certificates, ids
 from skerry_common.certificates import Issuer
-from skerry_services.credential.keyring import Keyring
+from skerry_services.credential.keyring import Keyring, number_of
 from skerry_store import audit, authority, receipts, sandboxes, secrets
 from skerry_store.database import Database
 from skerry_store.keys import Caller
@@ -30,8 +36,7 @@ class Vault:
         self.root = root
         self._database = database
         self._keyring = keyring
-        # No value may be sealed under a key that a rotation is about to destroy.
-        self._writing = asyncio.Lock()
+        self._rotating = asyncio.Lock()
 
     @classmethod
     async def open(cls, database: Database, keyring: Keyring) -> Self:
@@ -40,13 +45,13 @@ class Vault:
             if not keyring:
                 keyring.add_key()
             root = Issuer.new_root(f"Skerry egress {ids.new('root')}", _ROOT_LIFETIME, depth=1)
-            sealed = keyring.seal(certificates.private_pem(root.key), _ROOT_CONTEXT)
+            sealed = keyring.seal(keyring.newest, certificates.private_pem(root.key), _ROOT_CONTEXT)
             await authority.insert(database, root.pem, sealed)
         certificate, sealed = await authority.get(database) or ("", b"")
         root = Issuer.from_pem(certificate, keyring.open(sealed, _ROOT_CONTEXT))
         vault = cls(database, keyring, root)
-        if len(keyring) > 1:
-            await vault.rotate()
+        if len(keyring) > 1 and not keyring.is_shared:
+            await vault.rotate("", "")
         return vault
 
     async def set(
@@ -61,7 +66,9 @@ class Vault:
         create_only: bool = False,
     ) -> Secret:
         """With no binding, only the value changes."""
-        async with self._writing, self._database.transaction() as transaction:
+        async with self._database.transaction() as transaction:
+            # The root's key says which master key is in use, on every replica at once.
+            number = number_of(await authority.lock(transaction, is_shared=True))
             is_new = await receipts.claim(
                 transaction, "set", caller.project_id, repr(place), request_id=request_id
             )
@@ -89,7 +96,7 @@ class Vault:
                         "OUT_OF_LIMITS",
                     )
             id = earlier.id if earlier else ids.new(secrets.ID_PREFIX)
-            sealed = self._keyring.seal(value, _context(id, place, binding))
+            sealed = self._keyring.seal(number, value, _context(id, place, binding))
             secret = await secrets.put(transaction, id, place, binding, sealed, labels)
             record = AuditRecord(
                 kind=AuditRecord.KIND_SECRET_SET,
@@ -124,28 +131,59 @@ class Vault:
         except DataLossError:
             return None
 
-    async def rotate(self) -> int:
+    async def rotate(self, fingerprint: str, request_id: str) -> int:
         """Returns how many secrets there are."""
-        async with self._writing:
-            self._keyring.add_key()
+        keyring = self._keyring
+        async with self._rotating:
+            if keyring.is_shared or fingerprint:
+                self._check_is_newest(fingerprint)
             async with self._database.transaction() as transaction:
+                in_use = number_of(await authority.lock(transaction, is_shared=False))
                 every = await secrets.lock_all(transaction)
-                for secret in every:
-                    if (value := self.reveal(secret)) is None:
-                        _log.warning("secret %s cannot be decrypted; set it again", secret.id)
-                        continue
-                    context = _context(secret.id, secret.place, secret.binding)
-                    sealed = self._keyring.seal(value, context)
-                    await secrets.mark_resealed(transaction, secret.id, sealed)
-                root_key = certificates.private_pem(self.root.key)
-                await authority.mark_resealed(
-                    transaction, self._keyring.seal(root_key, _ROOT_CONTEXT)
-                )
-                for organisation_id in sorted({secret.place.organisation_id for secret in every}):
-                    record = AuditRecord(kind=AuditRecord.KIND_KEY_ROTATE)
-                    await audit.append_change(transaction, organisation_id, None, record)
-            self._keyring.drop_old_keys()
+                is_new = await receipts.claim(transaction, "rotate", request_id=request_id)
+                if is_new and not keyring.is_shared:
+                    keyring.add_key()
+                if keyring.newest < in_use:
+                    raise FailedPreconditionError("a newer master key than that is in use")
+                if keyring.newest > in_use:
+                    await self._reseal(transaction, keyring.newest, every)
+            if not keyring.is_shared:
+                keyring.drop_keys_before(keyring.newest)
         return len(every)
+
+    def _check_is_newest(self, fingerprint: str) -> None:
+        if not self._keyring.is_shared:
+            raise FailedPreconditionError(
+                "this control side has no cluster_secrets; name no folder"
+            )
+        if not fingerprint:
+            raise FailedPreconditionError(
+                "the master key is in cluster_secrets; run `skerry cluster add-key FOLDER` first, "
+                "and name that folder here"
+            )
+        self._keyring.reload()
+        if fingerprint != self._keyring.fingerprint:
+            raise FailedPreconditionError(
+                "the credential service's newest master key is not the folder's; give master-key "
+                "to every replica, and try again",
+                "MASTER_KEY_DIFFERS",
+            )
+
+    async def _reseal(self, transaction: Database, number: int, every: list[Secret]) -> None:
+        for secret in every:
+            if (value := self.reveal(secret)) is None:
+                _log.warning("secret %s cannot be decrypted; set it again", secret.id)
+                continue
+            context = _context(secret.id, secret.place, secret.binding)
+            sealed = self._keyring.seal(number, value, context)
+            await secrets.mark_resealed(transaction, secret.id, sealed)
+        root_key = certificates.private_pem(self.root.key)
+        await authority.mark_resealed(
+            transaction, self._keyring.seal(number, root_key, _ROOT_CONTEXT)
+        )
+        for organisation_id in sorted({secret.place.organisation_id for secret in every}):
+            record = AuditRecord(kind=AuditRecord.KIND_KEY_ROTATE)
+            await audit.append_change(transaction, organisation_id, None, record)
 
 
 def _context(id: str, place: Place, binding: Binding) -> object:

@@ -3,19 +3,20 @@
 import copy
 from typing import Self
 
+import grpc
 from aiohttp import web
 
 from skerry._transport import AsyncTransport
 from skerry.config import Connection
 from skerry.errors import UnauthenticatedError
 from skerry.v1.access_pb2 import CreateAccessTokenRequest
-from skerry_common.calling import dial, trace_metadata
+from skerry_common.calling import trace_metadata
 
 
 class Api(AsyncTransport):
-    def __init__(self, address: str) -> None:
-        super().__init__(Connection(f"http://{address}", ""))
-        self._channel = dial(f"dns:///{address}")
+    def __init__(self, url: str, channel: grpc.aio.Channel) -> None:
+        super().__init__(Connection(url, ""))
+        self._channel = channel
         self._was_reached = True
 
     def acting_as(self, credential: str) -> Self:

@@ -7,7 +7,7 @@ from skerry.internal.v1.common_pb2 import Shape
 from skerry.internal.v1.controller_pb2 import Hello, SlotKind
 from skerry.internal.v1.template_pb2_grpc import TemplateServiceStub
 from skerry.v1.node_pb2 import Node
-from skerry_common import serving, tls
+from skerry_common import renewal, serving, tls
 from skerry_common.calling import START_SECONDS, call, dial, dial_controller
 from skerry_common.workers import Workers, call_dataplane, call_volume
 from skerry_services.vm.commands import Commands
@@ -46,11 +46,11 @@ async def main(service: serving.Service) -> None:
     )
     vmm = await call_dataplane(workers.dataplane.GetVmm, dataplane_pb2.GetVmmRequest())
     pool = await call_volume(workers.volume.GetPool, volume_pb2.GetPoolRequest())
-    identity = tls.Identity.read(layout.state("vm"))
+    own = await renewal.for_node(service)
     cpus = len(os.sched_getaffinity(0))
     description = Hello(
         node=Node(
-            name=identity.node if identity else tls.LOCAL_NODE,
+            name=own().node if own else tls.LOCAL_NODE,
             vmm=vmm.name,
             vcpus=settings.node_vcpus or cpus,
             memory_mib=settings.node_memory_mib or default_memory_mib(),
@@ -62,7 +62,7 @@ async def main(service: serving.Service) -> None:
         templates=listing.templates,
         fingerprint=vmm.fingerprint,
     )
-    channel = dial_controller(layout, identity)
+    channel = dial_controller(layout, own)
     manifests, launcher = Manifests(folder_in(layout)), Launcher(workers, templates, Lanes(cpus))
     slots = Slots(
         manifests,

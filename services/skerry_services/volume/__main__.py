@@ -2,7 +2,7 @@ from functools import partial
 
 from skerry.internal.v1.objects_pb2_grpc import ObjectServiceStub
 from skerry.internal.v1.volume_pb2_grpc import add_VolumeServiceServicer_to_server
-from skerry_common import serving, tls
+from skerry_common import renewal, serving
 from skerry_common.calling import dial_controller
 from skerry_services.volume import mounting
 from skerry_services.volume.pool import Pool
@@ -13,7 +13,7 @@ async def main(service: serving.Service) -> None:
     # The pool stays mounted when this service stops, because the VMs on it go on.
     mounting.mount(service.layout, service.settings.pool_size_gib)
     layout = service.layout
-    objects = ObjectServiceStub(dial_controller(layout, tls.Identity.read(layout.state("volume"))))
+    objects = ObjectServiceStub(dial_controller(layout, await renewal.for_node(service)))
     servicer = VolumeServicer(layout, Pool(layout, service.settings.cache), objects)
     await service.listen_locally("volume", partial(add_VolumeServiceServicer_to_server, servicer))
     await service.ready()

@@ -23,11 +23,13 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from skerry.v1 import audit_pb2 as skerry_dot_v1_dot_audit__pb2
+from skerry.v1 import cluster_pb2 as skerry_dot_v1_dot_cluster__pb2
 from skerry.v1 import secret_pb2 as skerry_dot_v1_dot_secret__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#skerry/internal/v1/credential.proto\x12\x12skerry.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x15skerry/v1/audit.proto\x1a\x16skerry/v1/secret.proto\"}\n\x10SetSecretRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\x17\n\x0forganisation_id\x18\x02 \x01(\t\x12\x12\n\nproject_id\x18\x03 \x01(\t\x12,\n\x07request\x18\x04 \x01(\x0b\x32\x1b.skerry.v1.SetSecretRequest\"\x82\x01\n\x12\x43opySecretsRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\x17\n\x0forganisation_id\x18\x02 \x01(\t\x12\x12\n\nproject_id\x18\x03 \x01(\t\x12\x17\n\x0f\x66rom_sandbox_id\x18\x04 \x01(\t\x12\x16\n\x0eto_sandbox_ids\x18\x05 \x03(\t\"\x14\n\x12GetTokenKeyRequest\"\x17\n\x08TokenKey\x12\x0b\n\x03key\x18\x01 \x01(\x0c\"\x18\n\x16RotateMasterKeyRequest\"*\n\x17RotateMasterKeyResponse\x12\x0f\n\x07secrets\x18\x01 \x01(\x05\".\n\x18IssueIntermediateRequest\x12\x12\n\npublic_key\x18\x01 \x01(\t\"1\n\x0cIntermediate\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\t\x12\x0c\n\x04root\x18\x02 \x01(\t\"\x94\x01\n\x11RenewLeaseRequest\x12\x13\n\x0bsandbox_ids\x18\x01 \x03(\t\x12=\n\x04held\x18\x02 \x03(\x0b\x32/.skerry.internal.v1.RenewLeaseRequest.HeldEntry\x1a+\n\tHeldEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xe6\x02\n\x05Lease\x12\x35\n\x06grants\x18\x01 \x03(\x0b\x32%.skerry.internal.v1.Lease.GrantsEntry\x12\x31\n\x07secrets\x18\x02 \x03(\x0b\x32 .skerry.internal.v1.Lease.Secret\x12\x0f\n\x07seconds\x18\x03 \x01(\x05\x1au\n\x06Secret\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05hosts\x18\x04 \x03(\t\x12\x0e\n\x06header\x18\x05 \x01(\t\x12\r\n\x05value\x18\x06 \x01(\t\x12\x12\n\nis_limited\x18\x07 \x01(\x08\x1a\x1b\n\x05Grant\x12\x12\n\nsecret_ids\x18\x01 \x03(\t\x1aN\n\x0bGrantsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.skerry.internal.v1.Lease.Grant:\x02\x38\x01\"8\n\x0eTakeUseRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\nsecret_ids\x18\x02 \x03(\t\"A\n\x0fTakeUseResponse\x12\x11\n\texhausted\x18\x01 \x01(\t\x12\x1b\n\x13retry_after_seconds\x18\x02 \x01(\x01\"O\n\x12\x41ppendAuditRequest\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\t\x12\'\n\x07records\x18\x02 \x03(\x0b\x32\x16.skerry.v1.AuditRecord2\xe9\x02\n\x11\x43redentialService\x12\x44\n\tSetSecret\x12$.skerry.internal.v1.SetSecretRequest\x1a\x11.skerry.v1.Secret\x12M\n\x0b\x43opySecrets\x12&.skerry.internal.v1.CopySecretsRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0bGetTokenKey\x12&.skerry.internal.v1.GetTokenKeyRequest\x1a\x1c.skerry.internal.v1.TokenKey\x12j\n\x0fRotateMasterKey\x12*.skerry.internal.v1.RotateMasterKeyRequest\x1a+.skerry.internal.v1.RotateMasterKeyResponse2\xe6\x02\n\x0cLeaseService\x12\x63\n\x11IssueIntermediate\x12,.skerry.internal.v1.IssueIntermediateRequest\x1a .skerry.internal.v1.Intermediate\x12N\n\nRenewLease\x12%.skerry.internal.v1.RenewLeaseRequest\x1a\x19.skerry.internal.v1.Lease\x12R\n\x07TakeUse\x12\".skerry.internal.v1.TakeUseRequest\x1a#.skerry.internal.v1.TakeUseResponse\x12M\n\x0b\x41ppendAudit\x12&.skerry.internal.v1.AppendAuditRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#skerry/internal/v1/credential.proto\x12\x12skerry.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x15skerry/v1/audit.proto\x1a\x17skerry/v1/cluster.proto\x1a\x16skerry/v1/secret.proto\"}\n\x10SetSecretRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\x17\n\x0forganisation_id\x18\x02 \x01(\t\x12\x12\n\nproject_id\x18\x03 \x01(\t\x12,\n\x07request\x18\x04 \x01(\x0b\x32\x1b.skerry.v1.SetSecretRequest\"\x82\x01\n\x12\x43opySecretsRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\x17\n\x0forganisation_id\x18\x02 \x01(\t\x12\x12\n\nproject_id\x18\x03 \x01(\t\x12\x17\n\x0f\x66rom_sandbox_id\x18\x04 \x01(\t\x12\x16\n\x0eto_sandbox_ids\x18\x05 \x03(\t\"\x14\n\x12GetTokenKeyRequest\"\x17\n\x08TokenKey\x12\x0b\n\x03key\x18\x01 \x01(\x0c\"\x8a\x01\n\x15IssueJoinTokenRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\ncontroller\x18\x04 \x03(\t\x12\x12\n\ncredential\x18\x05 \x03(\t\"\'\n\x16IssueJoinTokenResponse\x12\r\n\x05token\x18\x01 \x01(\t\".\n\x18IssueIntermediateRequest\x12\x12\n\npublic_key\x18\x01 \x01(\t\"1\n\x0cIntermediate\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\t\x12\x0c\n\x04root\x18\x02 \x01(\t\"\x94\x01\n\x11RenewLeaseRequest\x12\x13\n\x0bsandbox_ids\x18\x01 \x03(\t\x12=\n\x04held\x18\x02 \x03(\x0b\x32/.skerry.internal.v1.RenewLeaseRequest.HeldEntry\x1a+\n\tHeldEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xe6\x02\n\x05Lease\x12\x35\n\x06grants\x18\x01 \x03(\x0b\x32%.skerry.internal.v1.Lease.GrantsEntry\x12\x31\n\x07secrets\x18\x02 \x03(\x0b\x32 .skerry.internal.v1.Lease.Secret\x12\x0f\n\x07seconds\x18\x03 \x01(\x05\x1au\n\x06Secret\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05hosts\x18\x04 \x03(\t\x12\x0e\n\x06header\x18\x05 \x01(\t\x12\r\n\x05value\x18\x06 \x01(\t\x12\x12\n\nis_limited\x18\x07 \x01(\x08\x1a\x1b\n\x05Grant\x12\x12\n\nsecret_ids\x18\x01 \x03(\t\x1aN\n\x0bGrantsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.skerry.internal.v1.Lease.Grant:\x02\x38\x01\"8\n\x0eTakeUseRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12\x12\n\nsecret_ids\x18\x02 \x03(\t\"A\n\x0fTakeUseResponse\x12\x11\n\texhausted\x18\x01 \x01(\t\x12\x1b\n\x13retry_after_seconds\x18\x02 \x01(\x01\"O\n\x12\x41ppendAuditRequest\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\t\x12\'\n\x07records\x18\x02 \x03(\x0b\x32\x16.skerry.v1.AuditRecord2\xc0\x03\n\x11\x43redentialService\x12\x44\n\tSetSecret\x12$.skerry.internal.v1.SetSecretRequest\x1a\x11.skerry.v1.Secret\x12M\n\x0b\x43opySecrets\x12&.skerry.internal.v1.CopySecretsRequest\x1a\x16.google.protobuf.Empty\x12S\n\x0bGetTokenKey\x12&.skerry.internal.v1.GetTokenKeyRequest\x1a\x1c.skerry.internal.v1.TokenKey\x12X\n\x0fRotateMasterKey\x12!.skerry.v1.RotateMasterKeyRequest\x1a\".skerry.v1.RotateMasterKeyResponse\x12g\n\x0eIssueJoinToken\x12).skerry.internal.v1.IssueJoinTokenRequest\x1a*.skerry.internal.v1.IssueJoinTokenResponse2\xe6\x02\n\x0cLeaseService\x12\x63\n\x11IssueIntermediate\x12,.skerry.internal.v1.IssueIntermediateRequest\x1a .skerry.internal.v1.Intermediate\x12N\n\nRenewLease\x12%.skerry.internal.v1.RenewLeaseRequest\x1a\x19.skerry.internal.v1.Lease\x12R\n\x07TakeUse\x12\".skerry.internal.v1.TakeUseRequest\x1a#.skerry.internal.v1.TakeUseResponse\x12M\n\x0b\x41ppendAudit\x12&.skerry.internal.v1.AppendAuditRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,42 +40,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RENEWLEASEREQUEST_HELDENTRY']._serialized_options = b'8\001'
   _globals['_LEASE_GRANTSENTRY']._loaded_options = None
   _globals['_LEASE_GRANTSENTRY']._serialized_options = b'8\001'
-  _globals['_SETSECRETREQUEST']._serialized_start=135
-  _globals['_SETSECRETREQUEST']._serialized_end=260
-  _globals['_COPYSECRETSREQUEST']._serialized_start=263
-  _globals['_COPYSECRETSREQUEST']._serialized_end=393
-  _globals['_GETTOKENKEYREQUEST']._serialized_start=395
-  _globals['_GETTOKENKEYREQUEST']._serialized_end=415
-  _globals['_TOKENKEY']._serialized_start=417
-  _globals['_TOKENKEY']._serialized_end=440
-  _globals['_ROTATEMASTERKEYREQUEST']._serialized_start=442
-  _globals['_ROTATEMASTERKEYREQUEST']._serialized_end=466
-  _globals['_ROTATEMASTERKEYRESPONSE']._serialized_start=468
-  _globals['_ROTATEMASTERKEYRESPONSE']._serialized_end=510
-  _globals['_ISSUEINTERMEDIATEREQUEST']._serialized_start=512
-  _globals['_ISSUEINTERMEDIATEREQUEST']._serialized_end=558
-  _globals['_INTERMEDIATE']._serialized_start=560
-  _globals['_INTERMEDIATE']._serialized_end=609
-  _globals['_RENEWLEASEREQUEST']._serialized_start=612
-  _globals['_RENEWLEASEREQUEST']._serialized_end=760
-  _globals['_RENEWLEASEREQUEST_HELDENTRY']._serialized_start=717
-  _globals['_RENEWLEASEREQUEST_HELDENTRY']._serialized_end=760
-  _globals['_LEASE']._serialized_start=763
-  _globals['_LEASE']._serialized_end=1121
-  _globals['_LEASE_SECRET']._serialized_start=895
-  _globals['_LEASE_SECRET']._serialized_end=1012
-  _globals['_LEASE_GRANT']._serialized_start=1014
-  _globals['_LEASE_GRANT']._serialized_end=1041
-  _globals['_LEASE_GRANTSENTRY']._serialized_start=1043
-  _globals['_LEASE_GRANTSENTRY']._serialized_end=1121
-  _globals['_TAKEUSEREQUEST']._serialized_start=1123
-  _globals['_TAKEUSEREQUEST']._serialized_end=1179
-  _globals['_TAKEUSERESPONSE']._serialized_start=1181
-  _globals['_TAKEUSERESPONSE']._serialized_end=1246
-  _globals['_APPENDAUDITREQUEST']._serialized_start=1248
-  _globals['_APPENDAUDITREQUEST']._serialized_end=1327
-  _globals['_CREDENTIALSERVICE']._serialized_start=1330
-  _globals['_CREDENTIALSERVICE']._serialized_end=1691
-  _globals['_LEASESERVICE']._serialized_start=1694
-  _globals['_LEASESERVICE']._serialized_end=2052
+  _globals['_SETSECRETREQUEST']._serialized_start=193
+  _globals['_SETSECRETREQUEST']._serialized_end=318
+  _globals['_COPYSECRETSREQUEST']._serialized_start=321
+  _globals['_COPYSECRETSREQUEST']._serialized_end=451
+  _globals['_GETTOKENKEYREQUEST']._serialized_start=453
+  _globals['_GETTOKENKEYREQUEST']._serialized_end=473
+  _globals['_TOKENKEY']._serialized_start=475
+  _globals['_TOKENKEY']._serialized_end=498
+  _globals['_ISSUEJOINTOKENREQUEST']._serialized_start=501
+  _globals['_ISSUEJOINTOKENREQUEST']._serialized_end=639
+  _globals['_ISSUEJOINTOKENRESPONSE']._serialized_start=641
+  _globals['_ISSUEJOINTOKENRESPONSE']._serialized_end=680
+  _globals['_ISSUEINTERMEDIATEREQUEST']._serialized_start=682
+  _globals['_ISSUEINTERMEDIATEREQUEST']._serialized_end=728
+  _globals['_INTERMEDIATE']._serialized_start=730
+  _globals['_INTERMEDIATE']._serialized_end=779
+  _globals['_RENEWLEASEREQUEST']._serialized_start=782
+  _globals['_RENEWLEASEREQUEST']._serialized_end=930
+  _globals['_RENEWLEASEREQUEST_HELDENTRY']._serialized_start=887
+  _globals['_RENEWLEASEREQUEST_HELDENTRY']._serialized_end=930
+  _globals['_LEASE']._serialized_start=933
+  _globals['_LEASE']._serialized_end=1291
+  _globals['_LEASE_SECRET']._serialized_start=1065
+  _globals['_LEASE_SECRET']._serialized_end=1182
+  _globals['_LEASE_GRANT']._serialized_start=1184
+  _globals['_LEASE_GRANT']._serialized_end=1211
+  _globals['_LEASE_GRANTSENTRY']._serialized_start=1213
+  _globals['_LEASE_GRANTSENTRY']._serialized_end=1291
+  _globals['_TAKEUSEREQUEST']._serialized_start=1293
+  _globals['_TAKEUSEREQUEST']._serialized_end=1349
+  _globals['_TAKEUSERESPONSE']._serialized_start=1351
+  _globals['_TAKEUSERESPONSE']._serialized_end=1416
+  _globals['_APPENDAUDITREQUEST']._serialized_start=1418
+  _globals['_APPENDAUDITREQUEST']._serialized_end=1497
+  _globals['_CREDENTIALSERVICE']._serialized_start=1500
+  _globals['_CREDENTIALSERVICE']._serialized_end=1948
+  _globals['_LEASESERVICE']._serialized_start=1951
+  _globals['_LEASESERVICE']._serialized_end=2309
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from skerry.v1 import audit_pb2 as _audit_pb2
 from skerry.v1 import secret_pb2 as _secret_pb2
@@ -118,38 +119,59 @@ class TokenKey(_message.Message):
 Global___TokenKey: _TypeAlias = TokenKey  # noqa: Y015
 
 @_typing.final
-class RotateMasterKeyRequest(_message.Message):
+class IssueJoinTokenRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    def __init__(
-        self,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    ID_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    CONTROLLER_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    node: _builtins.str
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def controller(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Where its holder is to dial."""
 
-Global___RotateMasterKeyRequest: _TypeAlias = RotateMasterKeyRequest  # noqa: Y015
-
-@_typing.final
-class RotateMasterKeyResponse(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    SECRETS_FIELD_NUMBER: _builtins.int
-    secrets: _builtins.int
+    @_builtins.property
+    def credential(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
-        secrets: _builtins.int = ...,
+        id: _builtins.str = ...,
+        node: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+        controller: _abc.Iterable[_builtins.str] | None = ...,
+        credential: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["secrets", b"secrets"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["controller", b"controller", "credential", b"credential", "expire_time", b"expire_time", "id", b"id", "node", b"node"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RotateMasterKeyResponse: _TypeAlias = RotateMasterKeyResponse  # noqa: Y015
+Global___IssueJoinTokenRequest: _TypeAlias = IssueJoinTokenRequest  # noqa: Y015
+
+@_typing.final
+class IssueJoinTokenResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    token: _builtins.str
+    def __init__(
+        self,
+        *,
+        token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___IssueJoinTokenResponse: _TypeAlias = IssueJoinTokenResponse  # noqa: Y015
 
 @_typing.final
 class IssueIntermediateRequest(_message.Message):

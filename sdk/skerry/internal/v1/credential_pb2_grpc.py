@@ -5,6 +5,7 @@ import warnings
 
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from skerry.internal.v1 import credential_pb2 as skerry_dot_internal_dot_v1_dot_credential__pb2
+from skerry.v1 import cluster_pb2 as skerry_dot_v1_dot_cluster__pb2
 from skerry.v1 import secret_pb2 as skerry_dot_v1_dot_secret__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -28,7 +29,7 @@ if _version_not_supported:
 
 
 class CredentialServiceStub:
-    """What the API and the operator ask of the credential service.
+    """What the API asks of the credential service.
     """
 
     def __init__(self, channel):
@@ -54,13 +55,18 @@ class CredentialServiceStub:
                 _registered_method=True)
         self.RotateMasterKey = channel.unary_unary(
                 '/skerry.internal.v1.CredentialService/RotateMasterKey',
-                request_serializer=skerry_dot_internal_dot_v1_dot_credential__pb2.RotateMasterKeyRequest.SerializeToString,
-                response_deserializer=skerry_dot_internal_dot_v1_dot_credential__pb2.RotateMasterKeyResponse.FromString,
+                request_serializer=skerry_dot_v1_dot_cluster__pb2.RotateMasterKeyRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_cluster__pb2.RotateMasterKeyResponse.FromString,
+                _registered_method=True)
+        self.IssueJoinToken = channel.unary_unary(
+                '/skerry.internal.v1.CredentialService/IssueJoinToken',
+                request_serializer=skerry_dot_internal_dot_v1_dot_credential__pb2.IssueJoinTokenRequest.SerializeToString,
+                response_deserializer=skerry_dot_internal_dot_v1_dot_credential__pb2.IssueJoinTokenResponse.FromString,
                 _registered_method=True)
 
 
 class CredentialServiceServicer:
-    """What the API and the operator ask of the credential service.
+    """What the API asks of the credential service.
     """
 
     def SetSecret(self, request, context):
@@ -85,7 +91,14 @@ class CredentialServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RotateMasterKey(self, request, context):
-        """Encrypts everything under a new master key, and destroys the old one.
+        """Encrypts everything under a new master key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def IssueJoinToken(self, request, context):
+        """Makes the secret of a join token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -111,8 +124,13 @@ def add_CredentialServiceServicer_to_server(servicer, server):
             ),
             'RotateMasterKey': grpc.unary_unary_rpc_method_handler(
                     servicer.RotateMasterKey,
-                    request_deserializer=skerry_dot_internal_dot_v1_dot_credential__pb2.RotateMasterKeyRequest.FromString,
-                    response_serializer=skerry_dot_internal_dot_v1_dot_credential__pb2.RotateMasterKeyResponse.SerializeToString,
+                    request_deserializer=skerry_dot_v1_dot_cluster__pb2.RotateMasterKeyRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_cluster__pb2.RotateMasterKeyResponse.SerializeToString,
+            ),
+            'IssueJoinToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.IssueJoinToken,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_credential__pb2.IssueJoinTokenRequest.FromString,
+                    response_serializer=skerry_dot_internal_dot_v1_dot_credential__pb2.IssueJoinTokenResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -123,7 +141,7 @@ def add_CredentialServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class CredentialService:
-    """What the API and the operator ask of the credential service.
+    """What the API asks of the credential service.
     """
 
     @staticmethod
@@ -222,8 +240,35 @@ class CredentialService:
             request,
             target,
             '/skerry.internal.v1.CredentialService/RotateMasterKey',
-            skerry_dot_internal_dot_v1_dot_credential__pb2.RotateMasterKeyRequest.SerializeToString,
-            skerry_dot_internal_dot_v1_dot_credential__pb2.RotateMasterKeyResponse.FromString,
+            skerry_dot_v1_dot_cluster__pb2.RotateMasterKeyRequest.SerializeToString,
+            skerry_dot_v1_dot_cluster__pb2.RotateMasterKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def IssueJoinToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.internal.v1.CredentialService/IssueJoinToken',
+            skerry_dot_internal_dot_v1_dot_credential__pb2.IssueJoinTokenRequest.SerializeToString,
+            skerry_dot_internal_dot_v1_dot_credential__pb2.IssueJoinTokenResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
 from skerry.internal.v1 import credential_pb2 as _credential_pb2
+from skerry.v1 import cluster_pb2 as _cluster_pb2
 from skerry.v1 import secret_pb2 as _secret_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -29,7 +30,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class CredentialServiceStub:
-    """What the API and the operator ask of the credential service."""
+    """What the API asks of the credential service."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -41,12 +42,14 @@ class CredentialServiceStub:
     """Gives sandboxes copies of the secrets that are another's own."""
     GetTokenKey: _grpc.UnaryUnaryMultiCallable[_credential_pb2.GetTokenKeyRequest, _credential_pb2.TokenKey]
     """Returns the key with which the API signs access tokens. It never changes."""
-    RotateMasterKey: _grpc.UnaryUnaryMultiCallable[_credential_pb2.RotateMasterKeyRequest, _credential_pb2.RotateMasterKeyResponse]
-    """Encrypts everything under a new master key, and destroys the old one."""
+    RotateMasterKey: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.RotateMasterKeyRequest, _cluster_pb2.RotateMasterKeyResponse]
+    """Encrypts everything under a new master key."""
+    IssueJoinToken: _grpc.UnaryUnaryMultiCallable[_credential_pb2.IssueJoinTokenRequest, _credential_pb2.IssueJoinTokenResponse]
+    """Makes the secret of a join token."""
 
 @_typing.type_check_only
 class CredentialServiceAsyncStub(CredentialServiceStub):
-    """What the API and the operator ask of the credential service."""
+    """What the API asks of the credential service."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     SetSecret: _aio.UnaryUnaryMultiCallable[_credential_pb2.SetSecretRequest, _secret_pb2.Secret]  # type: ignore[assignment]
@@ -55,11 +58,13 @@ class CredentialServiceAsyncStub(CredentialServiceStub):
     """Gives sandboxes copies of the secrets that are another's own."""
     GetTokenKey: _aio.UnaryUnaryMultiCallable[_credential_pb2.GetTokenKeyRequest, _credential_pb2.TokenKey]  # type: ignore[assignment]
     """Returns the key with which the API signs access tokens. It never changes."""
-    RotateMasterKey: _aio.UnaryUnaryMultiCallable[_credential_pb2.RotateMasterKeyRequest, _credential_pb2.RotateMasterKeyResponse]  # type: ignore[assignment]
-    """Encrypts everything under a new master key, and destroys the old one."""
+    RotateMasterKey: _aio.UnaryUnaryMultiCallable[_cluster_pb2.RotateMasterKeyRequest, _cluster_pb2.RotateMasterKeyResponse]  # type: ignore[assignment]
+    """Encrypts everything under a new master key."""
+    IssueJoinToken: _aio.UnaryUnaryMultiCallable[_credential_pb2.IssueJoinTokenRequest, _credential_pb2.IssueJoinTokenResponse]  # type: ignore[assignment]
+    """Makes the secret of a join token."""
 
 class CredentialServiceServicer(metaclass=_abc_1.ABCMeta):
-    """What the API and the operator ask of the credential service."""
+    """What the API asks of the credential service."""
 
     @_abc_1.abstractmethod
     def SetSecret(
@@ -88,10 +93,18 @@ class CredentialServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def RotateMasterKey(
         self,
-        request: _credential_pb2.RotateMasterKeyRequest,
+        request: _cluster_pb2.RotateMasterKeyRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_credential_pb2.RotateMasterKeyResponse, _abc.Awaitable[_credential_pb2.RotateMasterKeyResponse]]:
-        """Encrypts everything under a new master key, and destroys the old one."""
+    ) -> _typing.Union[_cluster_pb2.RotateMasterKeyResponse, _abc.Awaitable[_cluster_pb2.RotateMasterKeyResponse]]:
+        """Encrypts everything under a new master key."""
+
+    @_abc_1.abstractmethod
+    def IssueJoinToken(
+        self,
+        request: _credential_pb2.IssueJoinTokenRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_credential_pb2.IssueJoinTokenResponse, _abc.Awaitable[_credential_pb2.IssueJoinTokenResponse]]:
+        """Makes the secret of a join token."""
 
 def add_CredentialServiceServicer_to_server(servicer: CredentialServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

@@ -5,13 +5,14 @@ It is a client of the gRPC API, with its caller's key, and has no code for any o
 one response is JSON, a stream of them is Server-Sent Events, and streams both ways are a WebSocket.
 """
 
-from skerry_common import web
+from skerry_common import public_tls, web
 from skerry_common.calling import dial
 from skerry_services.api.http import handler
 from skerry_services.api.parts import Parts
 
 
 async def start(parts: Parts) -> None:
-    resources, address = parts.service.resources, parts.service.settings.http_address
+    resources, settings = parts.service.resources, parts.service.settings
     channel = await resources.enter_async_context(dial(f"dns:///{parts.own_address}"))
-    await web.serve(resources, handler.application(channel), {address: None})
+    listeners = {settings.http_address: public_tls.server_context(settings)}
+    await web.serve(resources, handler.application(channel), listeners)

@@ -8,6 +8,7 @@ All that is kept is in PostgreSQL, so any replica of the API serves any link.
 import asyncio
 
 from skerry.errors import FailedPreconditionError
+from skerry_common import public_tls
 from skerry_common.settings import split_address
 from skerry_common.tasks import in_background
 from skerry_services.api.parts import Parts
@@ -37,8 +38,11 @@ async def start(parts: Parts) -> None:
         if visits:
             await asyncio.wait(visits)
 
+    context = public_tls.server_context(settings)
     try:
-        server = await asyncio.start_server(accept, *split_address(settings.preview_address))
+        server = await asyncio.start_server(
+            accept, *split_address(settings.preview_address), ssl=context
+        )
     except OSError:
         raise FailedPreconditionError(
             f"cannot listen on {settings.preview_address}; change preview_listen", "PORT_TAKEN"

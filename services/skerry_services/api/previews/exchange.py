@@ -208,7 +208,8 @@ class Visitor:
 
     async def _part(self) -> None:
         """Closing on unread bytes resets the connection, which can destroy the answer in flight."""
-        self._writer.write_eof()
+        if self._writer.can_write_eof():
+            self._writer.write_eof()
         async with asyncio.timeout(_LINGER_SECONDS):
             while await self._reader.read(_CHUNK_BYTES):
                 pass

@@ -29,7 +29,7 @@ class Origins:
     def of(cls, settings: Settings) -> Self:
         # Browsers and curl take every name under localhost for this machine, with no DNS.
         _, port = split_address(settings.preview_address)
-        return cls.parse(settings.preview_url or f"http://localhost:{port}")
+        return cls.parse(settings.preview_url or f"{settings.scheme}://localhost:{port}")
 
     @classmethod
     def parse(cls, url: str) -> Self:
