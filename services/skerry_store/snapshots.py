@@ -5,7 +5,11 @@ from dataclasses import astuple, dataclass, fields
 
 import asyncpg
 
+from skerry.errors import AbortedError
 from skerry_store.database import Database
+
+# A backup holds this, and no object is deleted meanwhile.
+BACKUP_LOCK = 0x536B_6572_7279_03
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,13 @@ async def delete_unused(database: Database) -> None:
     # If one has come into use since this began, the next pass deletes the rest.
     with suppress(asyncpg.ForeignKeyViolationError):
         await database.rows(f"DELETE FROM snapshots s WHERE {unused}")
+
+
+async def hold_off_backups(transaction: Database) -> None:
+    """Until the transaction ends. It raises if one is being made."""
+    query = "SELECT WHERE pg_try_advisory_xact_lock($1)"
+    if not await transaction.rows(query, BACKUP_LOCK):
+        raise AbortedError("a backup is being made")
 
 
 async def existing(database: Database, ids: list[str]) -> set[str]:

@@ -10,6 +10,7 @@ from tests.support.assets import ROOT, UV, builder
 
 EXAMPLES = ROOT / "examples"
 _GRPCURL = "grpcurl=1.9.3"
+_SEAWEEDFS = "seaweedfs=4.18"
 # The newest of E2B's SDKs for Python is in the tests' own environment.
 _E2B_BASELINE = ("e2b==2.21.1", "e2b-code-interpreter==2.6.2")
 _E2B_NPM = ("e2b@2.62.1",)
@@ -22,7 +23,7 @@ class MissingProgram(Exception):
 
 
 def prepare(fixtures):
-    for build in (go_example, node_modules, grpcurl, e2b_baseline, e2b_npm):
+    for build in (go_example, node_modules, grpcurl, e2b_baseline, e2b_npm, seaweedfs):
         if build.__name__ in fixtures:
             # It is raised again in the test that needs it, and the others can run.
             with suppress(MissingProgram):
@@ -61,6 +62,16 @@ def grpcurl():
         shutil.rmtree(folder / "mamba")
 
     return Path(shutil.which("grpcurl") or builder.cached("grpcurl", [_GRPCURL], build) / "grpcurl")
+
+
+def seaweedfs():
+    def build(folder):
+        _need("micromamba", "Debian has no SeaweedFS, so put micromamba on PATH")
+        builder.progress.step("Installing SeaweedFS")
+        shutil.copy(_conda(folder / "mamba", "--no-deps", _SEAWEEDFS) / "weed", folder)
+        shutil.rmtree(folder / "mamba")
+
+    return builder.cached("seaweedfs", [_SEAWEEDFS], build) / "weed"
 
 
 def e2b_baseline():

@@ -26,6 +26,7 @@ class Seen:
     method: str
     target: str
     headers: dict
+    client: str
 
 
 class Site:
@@ -52,7 +53,8 @@ class Site:
         query = scope["query_string"].decode()
         target = scope["raw_path"].decode() + (f"?{query}" if query else "")
         method = scope.get("method", "GET")
-        self.seen.append(Seen(scope["server"][0], scope["http_version"], method, target, headers))
+        address, client = scope["server"][0], scope["client"][0]
+        self.seen.append(Seen(address, scope["http_version"], method, target, headers, client))
         if scope["type"] == "websocket":
             return await _websocket(headers, receive, send)
         call = _Call(scope, headers, dict(parse_qsl(query)), receive, send)

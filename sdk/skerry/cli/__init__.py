@@ -9,6 +9,7 @@ import typer
 
 from skerry.cli import (
     audit,
+    backups,
     checkpoints,
     cluster,
     commands,
@@ -48,6 +49,7 @@ for group in (
     audit,
     mcp,
     stack,
+    backups,
 ):
     app.add_typer(group.app)
 app.add_typer(checkpoints.app, name="checkpoint")

@@ -82,8 +82,10 @@ class Collector:
             doomed = garbage(keys, in_use, uploading)
             # A manifest that exists is taken to have all of its objects, so those go first.
             first = {key for key in doomed if stem_of(key).endswith(".manifest")}
-            await self._objects.delete(organisation_id, first)
-            await self._objects.delete(organisation_id, set(doomed) - first)
+            async with self._database.transaction() as transaction:
+                await snapshots.hold_off_backups(transaction)
+                await self._objects.delete(organisation_id, first)
+                await self._objects.delete(organisation_id, set(doomed) - first)
 
     async def _prune(self) -> None:
         """Only the nodes that hold garbage hear of it."""

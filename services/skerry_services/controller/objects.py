@@ -42,18 +42,26 @@ def instance_of(key: str) -> str:
     return key.partition(".")[0]
 
 
+def is_skerrys(path: str) -> bool:
+    """Whatever else is kept in the same place is not Skerry's to copy or delete."""
+    organisation_id, _, key = path.partition("/")
+    return ids.has_form("org", organisation_id) and _KEY.fullmatch(key) is not None
+
+
+def open_store(settings: Settings) -> ObjectStore:
+    if settings.objects_folder:
+        return LocalStore(settings.objects_folder)
+    return S3Store.from_url(
+        settings.object_store_url or "",
+        client_options={"allow_http": True, "timeout": timedelta(minutes=5)},
+        retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=30)},
+    )
+
+
 class Objects:
     def __init__(self, settings: Settings) -> None:
         self._folder = settings.objects_folder
-        self._store: ObjectStore = (
-            LocalStore(self._folder)
-            if self._folder
-            else S3Store.from_url(
-                settings.object_store_url or "",
-                client_options={"allow_http": True, "timeout": timedelta(minutes=5)},
-                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=30)},
-            )
-        )
+        self._store = open_store(settings)
         self._grants: dict[str, Grant] = {}
         self.uploads_ended: Counter[str] = Counter()
         # What a crash in the middle of a put left behind, which listings do not show.
@@ -88,7 +96,7 @@ class Objects:
         is_users = ids.has_form(SNAPSHOT_PREFIX, instance_of(key))
         if not writable or (is_users and instance_of(key) != writable):
             raise PermissionDeniedError("this ticket is not for that snapshot")
-        with _explaining():
+        with explaining():
             await self._store.put_async(path, content, use_multipart=False)
             if self._folder:
                 # A folder, unlike S3, has promised nothing until it is told to.
@@ -97,22 +105,20 @@ class Objects:
 
     async def get(self, ticket: Ticket, key: str) -> bytes:
         path = self._path(ticket, key)
-        with _explaining():
+        with explaining():
             try:
                 return bytes(await (await self._store.get_async(path)).bytes_async())
             except FileNotFoundError:
                 raise NotFoundError(f"there is no object {key}") from None
 
     async def keys(self, organisation_id: str) -> list[str]:
-        with _explaining():
+        with explaining():
             found = await self._store.list(f"{organisation_id}/").collect_async()
-        # Whatever else is kept in the same place is not Skerry's to delete.
-        names = (each["path"].removeprefix(f"{organisation_id}/") for each in found)
-        return [name for name in names if _KEY.fullmatch(name)]
+        return [each["path"].partition("/")[2] for each in found if is_skerrys(each["path"])]
 
     async def delete(self, organisation_id: str, keys: Collection[str]) -> None:
         if keys:
-            with _explaining():
+            with explaining():
                 await self._store.delete_async([f"{organisation_id}/{key}" for key in keys])
                 if self._folder:
                     await asyncio.to_thread(files.sync, self._folder / organisation_id)
@@ -124,7 +130,7 @@ class Objects:
 
 
 @contextmanager
-def _explaining() -> Iterator[None]:
+def explaining() -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError) as error:

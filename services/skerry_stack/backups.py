@@ -1,0 +1,110 @@
+"""A copy of the database, and of every object that it refers to, made while all goes on running."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from obstore.store import LocalStore, ObjectStore
+
+from skerry.errors import FailedPreconditionError, printable
+from skerry_common import files
+from skerry_common.settings import Settings
+from skerry_common.tasks import all_settled
+from skerry_services.controller import objects
+from skerry_store.database import connect
+from skerry_store.snapshots import BACKUP_LOCK
+
+_DUMP, _OBJECTS = "database.dump", "objects"
+_COPIES_AT_ONCE = 8
+
+
+async def make(settings: Settings, folder: Path) -> int:
+    """Returns how many objects were copied. An earlier backup there stays whole until this is."""
+    url, partial = _database_url(settings), folder / f".{_DUMP}.partial"
+    if folder.exists() and not (folder / _OBJECTS).exists() and any(folder.iterdir()):
+        raise FailedPreconditionError(f"{folder} holds files that are no backup; give a new folder")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    copy = LocalStore(folder / _OBJECTS, mkdir=True)
+    connection = await connect(url, patience_seconds=3)
+    try:
+        await connection.execute("SELECT pg_advisory_lock($1)", BACKUP_LOCK)
+        # An object is stored before any row refers to it, so the database comes first.
+        await _run("pg_dump", url, "--format=custom", f"--file={partial}")
+        copied, surplus = await _copy(objects.open_store(settings), copy)
+        # With the connection, the lock would have gone, and objects might have.
+        await connection.execute("SELECT")
+    finally:
+        connection.terminate()
+    os.sync()
+    partial.replace(folder / _DUMP)
+    files.sync(folder)
+    await copy.delete_async(surplus)
+    return copied
+
+
+async def restore(settings: Settings, folder: Path) -> int:
+    """Into an empty database. Returns how many objects were copied."""
+    url = _database_url(settings)
+    if not ((folder / _DUMP).is_file() and (folder / _OBJECTS).is_dir()):
+        raise FailedPreconditionError(f"{folder} holds no backup; `skerry backup` makes one")
+    connection = await connect(url, patience_seconds=3)
+    try:
+        if await connection.fetchval("SELECT to_regclass('migrations')"):
+            raise FailedPreconditionError(
+                "the database is in use by Skerry already; set database_url to an empty one"
+            )
+    finally:
+        connection.terminate()
+    if settings.objects_folder:
+        settings.objects_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    copied, _ = await _copy(LocalStore(folder / _OBJECTS), objects.open_store(settings))
+    options = "--single-transaction", "--no-owner", "--no-privileges"
+    await _run("pg_restore", url, *options, str(folder / _DUMP))
+    return copied
+
+
+def _database_url(settings: Settings) -> str:
+    if not settings.database_url:
+        raise FailedPreconditionError(
+            "database_url is not set; a stack with its own PostgreSQL is backed up by copying its "
+            "home, as docs/operations.md says"
+        )
+    return settings.database_url
+
+
+async def _copy(source: ObjectStore, target: ObjectStore) -> tuple[int, list[str]]:
+    """An object never changes, so only missing ones are copied. Also returns the target's extra."""
+
+    async def paths(store: ObjectStore) -> set[str]:
+        found = await store.list().collect_async()
+        return {each["path"] for each in found if objects.is_skerrys(each["path"])}
+
+    async def copy_some() -> None:
+        for path in missing:
+            content = await (await source.get_async(path)).bytes_async()
+            await target.put_async(path, content, use_multipart=False)
+
+    with objects.explaining():
+        wanted, held = await paths(source), await paths(target)
+        missing = iter(wanted - held)
+        await all_settled(*(copy_some() for _ in range(_COPIES_AT_ONCE)))
+    return len(wanted - held), list(held - wanted)
+
+
+async def _run(program: str, url: str, *arguments: str) -> None:
+    """The password goes in the environment, where other accounts cannot read it."""
+    if not shutil.which(program):
+        raise FailedPreconditionError(f"{program} is not installed; install postgresql-client")
+    env = dict(os.environ)
+    if password := urlsplit(url).password:
+        env["PGPASSWORD"], url = unquote(password), url.replace(f":{password}@", "@", 1)
+    process = await asyncio.create_subprocess_exec(
+        program, "--no-password", f"--dbname={url}", *arguments, env=env, stderr=subprocess.PIPE
+    )
+    _, complaint = await process.communicate()
+    if process.returncode:
+        cause = printable(complaint.decode(errors="replace").strip())
+        raise FailedPreconditionError(f"{program} failed: {cause}")
