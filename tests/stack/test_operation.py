@@ -16,6 +16,7 @@ import pytest
 from skerry import errors
 from skerry_stack import topology
 from tests.support import assets, world
+from tests.support.counter import Counter
 from tests.support.database import given_database
 from tests.support.stack import SKERRY, Stack
 from tests.support.waiting import eventually
@@ -57,11 +58,19 @@ def test_down_leaves_nothing_and_up_brings_the_records_back(new_stack):
         assert stack.layout.disk(first.id).exists()
         first.delete()
         assert stack.sandbox_traces() == set()
-        stack.client.create()
+        counter = Counter.start(stack.client.create(name="last"))
         foreground.send_signal(signal.SIGINT)
         assert foreground.wait() == 0
     assert any(stack.home.glob("objects/*/snp-*.manifest.json"))
     assert stack.kernel_traces() == []
+
+    # A copy of the home, without its pool, is a backup.
+    copy = new_stack("copy")
+    copy.home.mkdir()
+    kept = [path for path in stack.home.iterdir() if not path.name.startswith("pool")]
+    subprocess.run(["cp", "--archive", *kept, copy.home], check=True)
+    copy.ok("up", "--detach")
+    counter.step(copy.client.get("last"))
 
 
 def test_down_cleans_up_after_a_supervisor_that_was_killed(new_stack):
