@@ -42,18 +42,18 @@ async def on_node(kvm_host, internet):
 
 @pytest.fixture(scope="module")
 async def stack(tmp_path_factory, kvm_host, on_node, internet):
-    """The control side runs here. The remote node has more memory, so every create goes there."""
+    """The control side runs here. Its own node is drained, so every create goes to the other."""
     listen = world.free_address(kvm_host.world_address)
     stack = Stack(
         tmp_path_factory.mktemp("control"),
         internet=internet,
         controller_listen=listen,
-        node_memory_mib=512,
     )
     with stack.running():
         # This puts the template in the object store, which would take minutes under emulation.
         with stack.client.create() as first:
             first.checkpoint()
+        stack.client.nodes.drain("local")
         token = stack.ok("node", "token", "--name", "kvm").strip()
         try:
             await on_node(f"up --detach --join {token}")
