@@ -16,7 +16,7 @@ from cryptography import x509
 
 from skerry.errors import SkerryError
 from skerry.internal.v1.credential_pb2 import IssueIntermediateRequest
-from skerry_common import certificates, files, hostnames
+from skerry_common import certificates, expiry, files, hostnames
 from skerry_common.calling import call
 from skerry_common.certificates import Issuer
 from skerry_gateway.leases import PEER
@@ -43,6 +43,8 @@ class Certificates:
         self._contexts: dict[str, ssl.SSLContext] = {}
         with suppress(OSError, ValueError):
             self._issuer = Issuer.from_pem(*json.loads(path.read_bytes()))
+        expiry.report("egress", lambda: self._issuer.pem if self._issuer else "")
+        expiry.report("egress_root", lambda: self.root)
 
     async def keep_renewed(self) -> None:
         complaint = ""

@@ -17,7 +17,7 @@ PublicKey = ec.EllipticCurvePublicKey
 
 _PEM = serialization.Encoding.PEM
 # A new machine's clock may be behind.
-_BACKDATING = timedelta(days=1)
+BACKDATING = timedelta(days=1)
 _MAX_COMMON_NAME_LENGTH = 64
 
 
@@ -127,7 +127,7 @@ def _begin(name: str, key: PublicKey, end: datetime, depth: int | None) -> x509.
         .subject_name(_name(name))
         .public_key(key)
         .serial_number(x509.random_serial_number())
-        .not_valid_before(min(datetime.now(UTC), end) - _BACKDATING)
+        .not_valid_before(min(datetime.now(UTC), end) - BACKDATING)
         .not_valid_after(end)
         .add_extension(x509.BasicConstraints(is_authority, depth), critical=True)
         .add_extension(usage, critical=True)

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import serialization
 from skerry import config
 from skerry._pem import read_certificates, read_file
 from skerry.errors import InvalidArgumentError
-from skerry_common import certificates, tls
+from skerry_common import certificates, expiry, tls
 from skerry_common.settings import Settings
 
 _KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(.*?)-----END", re.DOTALL)
@@ -71,6 +71,7 @@ class Files:
                 complaint = str(error)
             return last
 
+        expiry.report(self.setting, lambda: current().certificate)
         return current
 
     def server_context(self) -> ssl.SSLContext:

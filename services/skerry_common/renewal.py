@@ -14,7 +14,7 @@ from pathlib import Path
 from skerry.errors import InvalidArgumentError, SkerryError, UnavailableError
 from skerry.internal.v1.enrolment_pb2 import IssueCertificateRequest
 from skerry.internal.v1.enrolment_pb2_grpc import EnrolmentServiceStub
-from skerry_common import certificates, files, tls
+from skerry_common import certificates, expiry, files, logs, tls
 from skerry_common.calling import call, dial_once
 from skerry_common.layout import Layout
 from skerry_common.serving import Service
@@ -62,7 +62,13 @@ def last(layout: Layout, service: str) -> tls.Own | None:
 async def for_node(service: Service) -> tls.Own | None:
     """Nothing, on the control side's own node."""
     path = service.layout.state(service.name) / token_file(service.name)
-    return await _start(service, path) if path.exists() else None
+    own = await _start(service, path) if path.exists() else None
+    logs.note(node=node_of(own))
+    return own
+
+
+def node_of(own: tls.Own | None) -> str:
+    return own().node if own else tls.LOCAL_NODE
 
 
 async def for_control(service: Service) -> tls.Own | None:
@@ -75,6 +81,7 @@ async def _start(service: Service, token: Path) -> tls.Own:
     renewer = _Renewer(service.settings, token, service.layout.state(service.name) / _LAST_FILE)
     await renewer.begin()
     service.resources.callback(in_background(renewer.keep_renewed()).cancel)
+    expiry.report("internal", lambda: renewer.identity.certificate)
     return lambda: renewer.identity
 
 

@@ -148,7 +148,7 @@ async def _report_on(service: Service) -> None:
         lambda: [(int(service.is_ready), {"skerry.service": service.name})],
     )
     if address := service.settings.metrics_address(service.name):
-        # A node's services have no other use for an HTTP server, which is slow to load.
+        # Nothing of it is loaded unless it is wanted.
         from skerry_common import probes
 
         await probes.start(service.resources, address, lambda: service.is_ready)

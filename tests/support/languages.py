@@ -16,6 +16,8 @@ _E2B_BASELINE = ("e2b==2.21.1", "e2b-code-interpreter==2.6.2")
 _E2B_NPM = ("e2b@2.62.1",)
 # With an older Node, npm would choose an older SDK.
 _NODE = "nodejs=22"
+_JAEGER = "jaeger-all-in-one=1.31.0"
+_PROMETHEUS = ("prometheus", "promtool")
 
 
 class MissingProgram(Exception):
@@ -23,7 +25,8 @@ class MissingProgram(Exception):
 
 
 def prepare(fixtures):
-    for build in (go_example, node_modules, grpcurl, e2b_baseline, e2b_npm, seaweedfs):
+    clients = (go_example, node_modules, grpcurl, e2b_baseline, e2b_npm)
+    for build in (*clients, seaweedfs, jaeger, prometheus):
         if build.__name__ in fixtures:
             # It is raised again in the test that needs it, and the others can run.
             with suppress(MissingProgram):
@@ -101,6 +104,29 @@ def e2b_npm():
 
     folder = builder.cached("e2b-npm", [_NODE, *_E2B_NPM], build)
     return folder / "mamba/envs/tools/bin/node", folder
+
+
+def jaeger():
+    def build(folder):
+        _need("micromamba", "Debian has no Jaeger, so put micromamba on PATH")
+        builder.progress.step("Installing Jaeger")
+        shutil.copy(_conda(folder / "mamba", "--no-deps", _JAEGER) / "jaeger-all-in-one", folder)
+        shutil.rmtree(folder / "mamba")
+
+    return builder.cached("jaeger", [_JAEGER], build) / "jaeger-all-in-one"
+
+
+def prometheus():
+    """Returns a folder that has it and promtool. Installed, Debian's would start as a service."""
+
+    def build(folder):
+        builder.progress.step("Fetching Prometheus")
+        builder.bootstrap(folder / "root", "extract", _PROMETHEUS)
+        for program in _PROMETHEUS:
+            (folder / "root/usr/bin" / program).rename(folder / program)
+        shutil.rmtree(folder / "root")
+
+    return builder.cached("prometheus", _PROMETHEUS, build)
 
 
 def _conda(root, *arguments):

@@ -1,14 +1,15 @@
+import asyncio
 import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
 
 import httpx
 import pytest
 
 from skerry.errors import InvalidArgumentError
-from skerry_common import settings
+from skerry_common import probes, settings
 from skerry_stack import topology
 from tests.support.waiting import eventually
 from tests.support.world import free_address
@@ -50,8 +51,8 @@ def test_a_service_is_alive_throughout_and_ready_only_between_its_start_and_its_
             with suppress(httpx.TransportError):
                 lines = client.get("/metrics").text.splitlines()
                 (gauge,) = (line for line in lines if line.startswith("skerry_service_ready"))
-                probes = [client.get(path).status_code for path in ("/healthz", "/readyz")]
-                return (*probes, float(gauge.split()[1]))
+                statuses = [client.get(path).status_code for path in ("/healthz", "/readyz")]
+                return (*statuses, float(gauge.split()[1]))
 
         assert eventually(state) == (200, 503, 0)
         print(file=process.stdin, flush=True)
@@ -70,7 +71,7 @@ def test_with_metrics_off_none_of_their_machinery_is_loaded():
         print(file=process.stdin, flush=True)
         loaded = set(process.stdout.readline().split())
     assert "skerry_common.metrics" in loaded
-    assert not loaded & {"aiohttp", "prometheus_client", "opentelemetry.sdk.metrics"}
+    assert not loaded & {"h11", "prometheus_client", "opentelemetry.sdk.metrics"}
 
 
 def test_every_service_has_a_port_and_they_must_all_exist(monkeypatch, tmp_path):
@@ -81,3 +82,30 @@ def test_every_service_has_a_port_and_they_must_all_exist(monkeypatch, tmp_path)
     monkeypatch.setenv("SKERRY_METRICS_LISTEN", "[::1]:65527")
     with pytest.raises(InvalidArgumentError, match="need 10 ports"):
         settings.load()
+
+
+async def test_idle_connections_and_bad_requests_fail_no_probe_and_fill_no_log(caplog):
+    address = free_address()
+
+    async def answer_to(request):
+        reader, writer = await asyncio.open_connection(*settings.split_address(address))
+        with closing(writer):
+            writer.write(request)
+            writer.write_eof()
+            return await reader.read()
+
+    async with AsyncExitStack() as resources:
+        await probes.start(resources, address, lambda: True)
+        idle = []
+        for _ in range(probes.MAX_CONNECTIONS + 1):
+            reader, writer = await asyncio.open_connection(*settings.split_address(address))
+            resources.callback(writer.close)
+            idle.append(reader)
+        assert await idle[0].read() == b""
+        for nonsense in (b"", b"GET /", b"\x16\x03\x01\x02\x00", b"GET /" + b"x" * 17_000):
+            assert await answer_to(nonsense) == b""
+        assert (await answer_to(b"GET /readyz?verbose HTTP/1.0\r\n\r\n")).endswith(b"\nready\n")
+        head = await answer_to(b"HEAD /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert (head.split()[1], head[-4:]) == (b"200", b"\r\n\r\n")
+        assert (await answer_to(b"GET / HTTP/1.0\r\n\r\n")).split()[1] == b"404"
+    assert caplog.text == ""

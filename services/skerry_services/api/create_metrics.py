@@ -14,7 +14,7 @@ PHASES = (
     *("authenticate", "record", "place", "claim", "template", "fetch", "network", "disk"),
     *("volume", "queue", "policy", "vmm_start", "boot", "restore", "wake"),
 )
-_CALLERS_FAULTS = ("INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED")
+_CALLERS_FAULTS = ("INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION")
 # From half a millisecond to 93 s, each 1.41 times the last, so a quantile is within that factor.
 _BUCKETS = [float(f"{0.0005 * 2 ** (step / 2):.3g}") for step in range(36)]
 

@@ -10,7 +10,7 @@ from skerry._messages import enum_name
 from skerry.errors import InvalidArgumentError, NotFoundError, quoted
 from skerry.ports import MAX_PORT
 from skerry.v1 import sandbox_pb2
-from skerry_common import headers, ids, rules
+from skerry_common import headers, ids, logs, rules
 from skerry_common.validation import (
     NAME,
     NAME_RULE,
@@ -239,6 +239,7 @@ async def find_sandbox(database: Database, id_or_name: str) -> Sandbox:
     sandbox = await sandboxes.find(database, caller(), reference(id_or_name))
     if sandbox is None:
         raise no_such_sandbox(id_or_name)
+    logs.note(sandbox=sandbox.id)
     return sandbox
 
 

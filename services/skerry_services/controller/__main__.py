@@ -11,6 +11,7 @@ from skerry_common import renewal, serving, tls
 from skerry_common.interceptor import Context
 from skerry_services.controller import servicer
 from skerry_services.controller.admission import Admission
+from skerry_services.controller.gauges import Gauges
 from skerry_services.controller.leadership import leading
 from skerry_services.controller.objects import Objects
 from skerry_services.controller.reconciler import Reconciler
@@ -20,6 +21,7 @@ from skerry_store.database import open_database
 
 async def main(service: serving.Service) -> None:
     layout, settings = service.layout, service.settings
+    gauges = Gauges()
     url = settings.database_url or ""
     database = await service.resources.enter_async_context(open_database(url))
     own = await renewal.for_control(service)
@@ -53,6 +55,7 @@ async def main(service: serving.Service) -> None:
     await service.ready()
     await asyncio.gather(
         lead.watch(),
+        gauges.keep_current(database),
         admission.keep_checking(),
         reconciler.roster.keep_watch(),
         reconciler.drains.keep_following_orders(),

@@ -115,7 +115,9 @@ class Drains:
                     recorded = problem
             except SkerryError as error:
                 problem = str(error)
-                _log.warning("the drain of node %s is held up: %s", name, error)
+                _log.warning(
+                    "the drain of node %s is held up: %s", name, error, extra={"node": name}
+                )
             await asyncio.sleep(_REST_SECONDS if problem else _POLL_SECONDS)
 
     async def _move_all(self, name: str) -> str:

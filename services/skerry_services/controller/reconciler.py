@@ -17,7 +17,7 @@ from tenacity import (
 
 from skerry.errors import SkerryError, UnavailableError
 from skerry.v1.sandbox_pb2 import Deadline
-from skerry_common import telemetry
+from skerry_common import logs, telemetry
 from skerry_common.calling import MOVED
 from skerry_common.tasks import KeyedLock, in_background
 from skerry_services.controller.collector import Collector
@@ -64,6 +64,7 @@ class Reconciler:
 
     async def reconcile(self, id: str) -> None:
         """How each thing ended is left in its row, so every caller that waited learns the same."""
+        logs.note(sandbox=id)
         async with self._turn(id):
             sandbox = await sandboxes.get(self._database, id)
             if sandbox.state == State.CREATING:
@@ -150,6 +151,7 @@ class Reconciler:
             await self._starter.update(sandbox)
 
     async def _ring(self, id: str) -> None:
+        logs.note(sandbox=id)
         async with self._turn(id):
             sandbox, now = await sandboxes.get(self._database, id), datetime.now(UTC)
             alarm = next_alarm(sandbox.spec.timers, sandbox.state, sandbox.times, now)

@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 from skerry.errors import SkerryError, UnavailableError, printable
 from skerry.internal.v1 import controller_pb2 as pb
+from skerry_common import logs
 from skerry_common.tasks import KeyedLock, all_settled, in_background
 from skerry_services.controller import liveness, resync
 from skerry_services.controller.fleet import Fleet, Session
@@ -40,6 +41,7 @@ class Roster:
     async def admit(self, hello: pb.Hello) -> Session:
         """Brings the records in line with a node's hello, before it is given any work."""
         name = hello.node.name
+        logs.note(node=name)
         async with self._turn(name):
             self.liveness.hear(name, time.monotonic())
             # An earlier stream from this node may not have been seen to die yet.
@@ -116,7 +118,9 @@ class Roster:
                     await nodes.mark_lost(transaction, name)
                     count = await stranded.mark_lost(transaction, name)
                 self.liveness.forget(name)
-                _log.warning("node %s is lost, with %d sandboxes awake", name, count)
+                _log.warning(
+                    "node %s is lost, with %d sandboxes awake", name, count, extra={"node": name}
+                )
 
     async def _take_back(self, hello: pb.Hello) -> list[pb.Command]:
         """The commands undo whatever pause or unpause the loss cut short."""

@@ -11,7 +11,7 @@ from cryptography import x509
 from skerry import config
 from skerry._pem import read_file
 from skerry.errors import DataLossError
-from skerry_common import certificates, ids, renewal, tls
+from skerry_common import certificates, expiry, ids, renewal, tls
 from skerry_common.certificates import Issuer, PublicKey
 from skerry_store import join_tokens
 
@@ -72,6 +72,8 @@ class Authority:
                 due = renewal.now() + seconds * renewal.RENEWED_AFTER
             return identity
 
+        expiry.report("internal", lambda: current().certificate)
+        expiry.report("internal_root", lambda: self.issuer.pem)
         return current
 
 
