@@ -44,7 +44,7 @@ async def record_restore(transaction: Database, sandbox_id: str, snapshot_id: st
         INSERT INTO events (project_id, kind, sandbox, name, checkpoint, age)
         SELECT project_id, 'restore', id, name,
             (SELECT min(id) FROM checkpoints WHERE (snapshot_id, project_id) = ($2, s.project_id)),
-            (SELECT clock_timestamp() - create_time FROM snapshots WHERE id = $2)
+            (SELECT clock_timestamp() - capture_time FROM snapshots WHERE id = $2)
         FROM sandboxes s WHERE id = $1
         """,
         *(sandbox_id, snapshot_id),

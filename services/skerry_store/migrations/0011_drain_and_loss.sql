@@ -16,6 +16,6 @@ ALTER TABLE sandboxes
 CREATE INDEX sandboxes_stranded ON sandboxes (state_time)
     WHERE lost_state IS NOT NULL AND state = 'failed' AND restore_if_lost;
 
-ALTER TABLE snapshots ADD create_time timestamptz NOT NULL DEFAULT now();
+ALTER TABLE snapshots ADD capture_time timestamptz NOT NULL DEFAULT now();
 
 ALTER TABLE events ADD age interval;
