@@ -5,8 +5,9 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 
 from skerry_store.database import Database
-from skerry_store.lifecycle import HAS_VM
+from skerry_store.lifecycle import HAS_VM, State
 from skerry_store.sandboxes import Sandbox
+from skerry_store.timers import Timers, Times, next_alarm
 
 
 async def mark_active(database: Database, id: str, time: datetime, *, is_due: bool = True) -> None:
@@ -51,5 +52,37 @@ async def mark_due(database: Database, seen: Sandbox, time: datetime | None) -> 
 
 
 async def due(database: Database, limit: int) -> list[str]:
-    query = "SELECT id FROM sandboxes WHERE due_time <= $1 AND state <> 'deleted' ORDER BY due_time"
-    return [row["id"] for row in await database.rows(f"{query} LIMIT $2", datetime.now(UTC), limit)]
+    """Those with a timer that has run out.
+
+    Every change of state makes a sandbox due, and most then have only their next time to be worked
+    out. That is done here for all at once, as it would add two queries to each create.
+    """
+    now, ringing, resting = datetime.now(UTC), [], []
+    for row in await database.rows(
+        """
+        SELECT id, xmin, state, timers, create_time, active_time, disk_checkpoint_time,
+            full_checkpoint_time, state_time, deadline_time
+        FROM sandboxes WHERE due_time <= $1 AND state <> 'deleted' ORDER BY due_time LIMIT $2
+        """,
+        *(now, limit),
+    ):
+        id, version, state, timers, *times = row.values()
+        alarm = next_alarm(Timers(**timers), State(state), Times(*times), now)
+        if alarm and alarm.time <= now:
+            ringing.append(id)
+        else:
+            resting.append((id, version, alarm.time if alarm else None))
+    if resting:
+        # One that has changed since, or is being changed, stays due.
+        await database.rows(
+            """
+            UPDATE sandboxes SET due_time = next.time FROM (
+                SELECT id, time
+                FROM unnest($1::text[], $2::xid[], $3::timestamptz[]) AS _(id, version, time)
+                JOIN sandboxes s USING (id) WHERE s.xmin = version
+                FOR NO KEY UPDATE OF s SKIP LOCKED
+            ) next WHERE sandboxes.id = next.id
+            """,
+            *zip(*resting, strict=True),
+        )
+    return ringing
