@@ -135,6 +135,9 @@ def test_a_full_disk_leaves_the_sandbox_running(stack, box, counter):
     kept = "SELECT count(DISTINCT snapshot_id) FROM checkpoints"
     eventually(lambda: len(stack.snapshots()) <= int(stack.sql(kept)))
     try:
+        # So would a snapshot that was evicted, which none is just after a use.
+        for folder in stack.snapshots():
+            os.utime(folder)
         eventually(lambda: fill(stack.layout.pool, filler))
         for operation in (box.suspend, lambda: box.rollback(checkpoint)):
             with pytest.raises(errors.ResourceExhaustedError, match="of disk free"):

@@ -8,16 +8,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from skerry import errors, limits
+from skerry import errors
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry.internal.v1.common_pb2 import DISK_PRESSURE_UNSPECIFIED
 from skerry_common import ids, telemetry
 from skerry_common.calling import RESTART_SECONDS
 from skerry_common.layout import SNAPSHOT_PREFIX
-from skerry_common.tasks import wait_for_event
 from skerry_services.controller import placement
 from skerry_services.controller.index import Holders, Index
 from skerry_services.controller.placement import Candidate, Need
+from skerry_services.controller.waiting import Waiting
 
 T = TypeVar("T")
 # A kind of slot, and whether they are warm.
@@ -206,7 +206,7 @@ class Session:
         if self._fleet:
             self._fleet.index.put(self.candidate)
             if may_have_room:
-                self._fleet.note_more_room(self.candidate)
+                self._fleet.waiting.note_more_room(self.candidate)
 
 
 class Fleet:
@@ -214,13 +214,12 @@ class Fleet:
 
     def __init__(self) -> None:
         self.index = Index()
+        self.waiting = Waiting()
         self.shelves = Holders[Shelf]()
         # Those whose slots have changed since their count was recorded.
         self.restocked: set[Session] = set()
         self._sessions: dict[str, Session] = {}
         self._arrival = asyncio.Event()
-        # By the node that they are tied to, if any, and then in the order of their coming.
-        self._waiting: dict[str | None, dict[asyncio.Event, Need]] = {}
 
     def add(self, session: Session) -> None:
         self.drop(session.node.name)
@@ -238,33 +237,6 @@ class Fleet:
         for shelf in (_shelf(kind, True), _shelf(kind, False)):
             for name in self.shelves.sample(shelf):
                 yield self._sessions[name].candidate, self._sessions[name].slots_on(shelf)
-
-    def note_more_room(self, node: Candidate) -> None:
-        """Wakes no more than the room will do for, or a full fleet would spend itself on them."""
-        for event in self._waiting.get(node.name, ()):
-            event.set()
-        free_mib = node.free_memory_mib
-        for event, need in self._waiting.get(None, {}).items():
-            if free_mib < limits.MIN_MEMORY_MIB:
-                break
-            if (
-                need.memory_mib <= free_mib
-                and not event.is_set()
-                and placement.has_room(need, node)
-                and placement.is_able(need, node)
-            ):
-                event.set()
-                free_mib -= need.memory_mib
-
-    async def wait_for_room(self, need: Need, node: str | None, at_most_seconds: float) -> None:
-        event, waiting = asyncio.Event(), self._waiting.setdefault(node, {})
-        waiting[event] = need
-        try:
-            await wait_for_event(event, at_most_seconds)
-        finally:
-            del waiting[event]
-            if not waiting:
-                del self._waiting[node]
 
     def drop(self, name: str) -> None:
         if session := self._sessions.pop(name, None):

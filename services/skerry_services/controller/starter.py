@@ -45,7 +45,7 @@ class Starter:
             except ResourceExhaustedError:
                 if (seconds_left := deadline - time.monotonic()) <= 0:
                     raise
-            await self._fleet.wait_for_room(need, node, seconds_left)
+            await self._fleet.waiting.for_room(need, node, seconds_left)
 
     async def _choose_now(self, sandbox: Sandbox, need: Need, node: str | None) -> Session:
         if node:

@@ -20,7 +20,7 @@ from skerry_services.vm.load import Load
 from skerry_services.vm.sandboxes import Sandboxes
 from skerry_services.vm.slots import Slots
 
-_HEARTBEAT_SECONDS = 4
+HEARTBEAT_SECONDS = 4
 
 _log = logging.getLogger(__name__)
 _Outbox = asyncio.Queue[pb.JoinRequest | None]
@@ -102,7 +102,7 @@ class Link:
 async def _beat(outbox: _Outbox) -> None:
     while True:
         outbox.put_nowait(pb.JoinRequest(heartbeat=pb.Heartbeat(time=time.monotonic())))
-        await asyncio.sleep(_HEARTBEAT_SECONDS)
+        await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
 async def _drain(outbox: _Outbox) -> AsyncIterator[pb.JoinRequest]:

@@ -70,15 +70,15 @@ class OwnStack:
 
 
 @contextmanager
-def own_stack(**settings: object) -> Iterator[OwnStack]:
-    """It listens on loopback. What is neither given nor inherited has its default."""
+def own_stack(*options: str, **settings: object) -> Iterator[OwnStack]:
+    """`options` are for `up`. It listens on loopback, and other settings have their defaults."""
     users = settings_file.load()
     with ExitStack() as held:
         layout = held.enter_context(temporary_home(users))
         for name in ("api_listen", "http_listen", "preview_listen", "e2b_listen"):
             settings[name] = held.enter_context(reserved_address())
         stack = OwnStack(layout, environment(users, os.environ, home=layout.home, **settings))
-        stack.skerry("up", "--detach")
+        stack.skerry("up", "--detach", *options)
         yield stack
 
 
