@@ -36,7 +36,10 @@ class Cgroup:
 
         On v1, `tasks` spares the wait for an RCU grace period that `cgroup.procs` costs.
         """
-        return [folder / ("cgroup.procs" if self._is_v2 else "tasks") for folder in self._folders]
+        if self._is_v2:
+            return [folder / "cgroup.procs" for folder in self._folders]
+        exits = filter(Path.exists, ways_out(Path("/proc/self/cgroup").read_text()))
+        return [*(folder / "tasks" for folder in self._folders), *exits]
 
     def create(self, cpus: int, memory_mib: int) -> None:
         for folder in self._folders:
@@ -89,6 +92,20 @@ class Cgroup:
     def _write(self, name: str, value: str) -> None:
         index = 0 if self._is_v2 else _CONTROLLERS.index(name.partition(".")[0])
         (self._folders[index] / name).write_text(value)
+
+
+def ways_out(memberships: str) -> list[Path]:
+    """The roots of v1's other hierarchies, where a process with these memberships is below them.
+
+    A container's runtime, or systemd, finds what to kill at a stop by one of those.
+    """
+    roots = []
+    for line in memberships.splitlines():
+        _, names, path = line.split(":", 2)
+        if path != "/" and not set(_CONTROLLERS) & set(names.split(",")):
+            entrance = f"{names.removeprefix('name=')}/tasks" if names else "unified/cgroup.procs"
+            roots.append(_ROOT / entrance)
+    return roots
 
 
 def is_user_process(pid: int) -> bool:
