@@ -156,12 +156,18 @@ def _profiles(value: object) -> dict[str, list[str]]:
     return checked
 
 
+def _with_links(path: Path) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
 def _lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
 Address = Annotated[str, AfterValidator(_address)]
 AbsolutePath = Annotated[Path, AfterValidator(config.absolute)]
+# Certbot and Kubernetes renew a file by changing a link, so the link is what must be kept.
+RenewedPath = Annotated[Path, AfterValidator(_with_links)]
 Positive = Annotated[int, Field(gt=0)]
 Replicas = Annotated[list[Address], NoDecode, BeforeValidator(_as_list), AfterValidator(_replicas)]
 NodeName = Annotated[str, AfterValidator(node_name)]
@@ -187,14 +193,14 @@ class Settings(BaseSettings):
     http_listen: Address | None = None
     preview_listen: Address | None = None
     preview_url: str | None = None
-    tls_certificate: AbsolutePath | None = None
-    tls_key: AbsolutePath | None = None
-    ca_file: AbsolutePath | None = None
+    tls_certificate: RenewedPath | None = None
+    tls_key: RenewedPath | None = None
+    ca_file: RenewedPath | None = None
     e2b_listen: Address | None = None
     e2b_domain: Annotated[str, AfterValidator(_domain)] | None = None
     e2b_tls_listen: Address | None = None
-    e2b_tls_certificate: AbsolutePath | None = None
-    e2b_tls_key: AbsolutePath | None = None
+    e2b_tls_certificate: RenewedPath | None = None
+    e2b_tls_key: RenewedPath | None = None
     metrics_listen: Annotated[Address, AfterValidator(_first_of_ports)] | None = None
     database_url: str | None = None
     object_store_url: Annotated[str, AfterValidator(_store)] | None = None
@@ -226,7 +232,7 @@ class Settings(BaseSettings):
     egress_closed_ranges: Ranges = []
     egress_profiles: Annotated[dict[str, list[str]], NoDecode, BeforeValidator(_profiles)] = {}
     egress_proxy: Annotated[str, AfterValidator(_proxy)] | None = None
-    egress_ca_file: AbsolutePath | None = None
+    egress_ca_file: RenewedPath | None = None
 
     audit_retention_days: Annotated[int, Field(gt=0, le=36_500)] = 30
     audit_max_records: Annotated[int, Field(gt=0, le=2**31)] = 100_000

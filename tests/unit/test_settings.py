@@ -80,3 +80,15 @@ def test_the_local_key_goes_to_the_local_stack_alone(home):
     )
     with pytest.raises(UnauthenticatedError, match="SKERRY_API_KEY"):
         config.find("http://127.0.0.2:9")
+
+
+def test_a_certificate_is_followed_when_its_link_is_changed(home, monkeypatch):
+    """That is how Kubernetes and Certbot renew one."""
+    for name in ("old", "new"):
+        (home / name).write_text(name)
+    (home / "tls.crt").symlink_to("old")
+    monkeypatch.setenv("SKERRY_TLS_CERTIFICATE", str(home / "tls.crt"))
+    path = settings.load().tls_certificate
+    (home / "tls.crt").unlink()
+    (home / "tls.crt").symlink_to("new")
+    assert path.read_text() == "new"
