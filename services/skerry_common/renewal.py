@@ -54,8 +54,9 @@ def addressed(token: tls.Identity, settings: Settings) -> tls.Identity:
 
 def last(layout: Layout, service: str) -> tls.Own | None:
     """For a short call in a node's name. The control side's own node has none."""
-    path = layout.state(service) / _LAST_FILE
-    identity = tls.Identity.read(path) if layout.joined.exists() else None
+    state = layout.state(service)
+    has_joined = (state / token_file(service)).exists()
+    identity = tls.Identity.read(state / _LAST_FILE) if has_joined else None
     return (lambda: identity) if identity else None
 
 

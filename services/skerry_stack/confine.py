@@ -55,16 +55,20 @@ def _rearrange_mounts(reveal: list[Path], passwd: str) -> None:
             linux.mount(f"/proc/self/fd/{descriptor}", path, flags=linux.MS_BIND | linux.MS_REC)
 
 
+def become(uid: int, groups: list[int]) -> None:
+    os.setgroups(groups)
+    os.setgid(uid)
+    os.setuid(uid)
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+
+
 def main() -> None:
     confinement, supervisor = Confinement(**json.loads(sys.argv[1])), os.getppid()
     if confinement.uid:
         reveal = [Path(path) for path in confinement.reveal]
         if confinement.passwd or any(map(_barrier, reveal)):
             _rearrange_mounts(reveal, confinement.passwd)
-        os.setgroups(confinement.groups)
-        os.setgid(confinement.uid)
-        os.setuid(confinement.uid)
-        linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+        become(confinement.uid, confinement.groups)
     # Changing uid clears this, so it comes after.
     linux.prctl(linux.PR_SET_PDEATHSIG, confinement.orphan_signal)
     if os.getppid() != supervisor:

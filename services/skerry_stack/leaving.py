@@ -17,7 +17,11 @@ def running_sandboxes(layout: Layout) -> int:
 
 async def suspend_all(layout: Layout) -> None:
     if running_sandboxes(layout):
-        async with dial_controller(layout, renewal.last(layout, "vm")) as channel:
-            leave = controller_pb2_grpc.NodeStreamServiceStub(channel).Leave
-            request = controller_pb2.LeaveRequest()
-            await call(leave, request, peer="the controller", timeout_seconds=None)
+        await leave(layout)
+
+
+async def leave(layout: Layout) -> None:
+    async with dial_controller(layout, renewal.last(layout, "vm")) as channel:
+        stub = controller_pb2_grpc.NodeStreamServiceStub(channel)
+        request = controller_pb2.LeaveRequest()
+        await call(stub.Leave, request, peer="the controller", timeout_seconds=None)

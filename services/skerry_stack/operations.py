@@ -12,6 +12,7 @@ from skerry.cli.output import describe_vmm
 from skerry.errors import FailedPreconditionError, InvalidArgumentError, SkerryError
 from skerry_common import renewal, tls
 from skerry_common import settings as settings_file
+from skerry_common.installation import Installation
 from skerry_common.layout import Layout
 from skerry_common.settings import PROXY_RESOLVES, Settings, is_any_address
 from skerry_stack import (
@@ -22,6 +23,7 @@ from skerry_stack import (
     postgres,
     prerequisites,
     status,
+    systemd,
     topology,
 )
 from skerry_stack.handouts import Handouts
@@ -65,6 +67,7 @@ def up(*, detach: bool, join: str | None, no_node: bool) -> None:
             _check_node(settings, is_joined)
         if is_joined:
             _check_dataplane(settings, token)
+            prerequisites.check_port(settings.dataplane_listen, "dataplane_listen")
             # Before the build, which can outlast a token.
             authority.enrol(settings, token)
         else:
@@ -79,12 +82,23 @@ def up(*, detach: bool, join: str | None, no_node: bool) -> None:
         def on_ready() -> None:
             display.close()
             _announce(settings)
+            systemd.notify_ready()
 
         if detach:
             daemon.start(settings, plan)
             on_ready()
         else:
             asyncio.run(Supervisor(settings, plan).run(on_ready))
+
+
+def prepare_node(settings: Settings, token: tls.Identity | None) -> Installation:
+    """What `up --join` does before it starts the services. They may be running already."""
+    _is_joined(settings, token)
+    _check_node(settings, is_joined=True)
+    _check_dataplane(settings, token)
+    authority.enrol(settings, token)
+    with showing_steps() as steps:
+        return install(settings, _vmm(settings, is_joined=True), steps)
 
 
 def down(*, force: bool) -> None:
@@ -166,7 +180,6 @@ def _check_dataplane(settings: Settings, token: tls.Identity | None) -> None:
             f"the API cannot reach this node at {advertised}; set dataplane_listen to this "
             "machine's own HOST:PORT"
         )
-    prerequisites.check_port(settings.dataplane_listen, "dataplane_listen")
 
 
 def _check_control(settings: Settings, no_node: bool) -> None:

@@ -1,8 +1,6 @@
 """Runs a stack's processes from start to stop, and leaves nothing of it in the kernel after."""
 
 import asyncio
-import json
-import os
 import signal
 import sys
 from collections.abc import Callable
@@ -27,6 +25,7 @@ from skerry_stack import (
     leaving,
     postgres,
     prerequisites,
+    provisions,
     topology,
 )
 from skerry_stack.child import Child
@@ -39,9 +38,6 @@ from skerry_stack.topology import Role
 from skerry_store import keys
 from skerry_store.database import connect, open_database
 
-# Root's environment may hold anything, so services get only this much of it.
-_INHERITED = ("PATH", "LANG", "TZ", "OTEL_", "SSL_CERT_", "GRPC_", "PYTHON", "LD_LIBRARY_PATH")
-_NOT_FOR_SERVICES = {"database_url", "debian_mirror", "proxy", "egress_proxy"}
 # Any other signal that stops the stack suspends its sandboxes first.
 STOP_AT_ONCE = signal.SIGQUIT
 
@@ -140,17 +136,8 @@ class Supervisor:
 
     def _prepare_folders(self) -> None:
         layout = self._layout
-        files.make_folder(layout.runtime, 0o755)
         files.make_folder(layout.logs, 0o700)
-        files.make_folder(layout.home / "services", 0o755)
-        for role in self._roles:
-            uid = role.uid(self._uid_base)
-            files.make_folder(layout.state(role.name), 0o700, uid, uid)
-            for endpoint in role.serves:
-                group = topology.endpoint_gid(endpoint, self._uid_base)
-                files.make_folder(layout.socket(endpoint).parent, 0o710, uid, group)
-            if role.name == "controller" and (objects := self._settings.objects_folder):
-                files.make_folder(objects, 0o700, uid, uid)
+        provisions.make_folders(self._settings, self._roles, self._uid_base)
         if self._plan.installation:
             self._plan.installation.write(layout)
         self._publish()
@@ -190,7 +177,7 @@ class Supervisor:
         child = Child(
             ServiceStatus(role.name),
             confinement.wrap(sys.executable, "-P", "-m", role.module),
-            self._environment(role),
+            provisions.environment(self._settings, role) | self._handouts.variables(role),
             self._layout.logs / f"{role.name}.log",
             until_ready=partial(self._serving, role.serves[0]),
             on_change=self._publish,
@@ -216,35 +203,10 @@ class Supervisor:
         own = [self._layout.state(role.name), *([objects] if objects else [])]
         return Confinement(
             uid=role.uid(self._uid_base),
-            groups=[topology.endpoint_gid(name, self._uid_base) for name in role.calls],
+            groups=role.groups(self._uid_base),
             reveal=[str(path) for path in (*(code or prerequisites.code_folders()), *own)],
             orphan_signal=postgres.STOP_SIGNAL if is_postgres else signal.SIGTERM,
         )
-
-    def _environment(self, role: Role) -> dict[str, str]:
-        values = self._settings.model_dump(
-            mode="json", exclude=_NOT_FOR_SERVICES, exclude_none=True
-        )
-        inherited: tuple[str, ...] = _INHERITED
-        if "postgres" in role.calls:
-            values["database_url"] = self._database_url
-            inherited += ("PG",) if self._settings.database_url else ()
-        if role.name == "controller":
-            inherited += ("AWS_",)
-        if role.name == "gateway":
-            values["egress_proxy"] = self._settings.egress_proxy or ""
-        return {
-            # No service forks without exec, and gRPC's handlers for it stall every spawn.
-            "GRPC_ENABLE_FORK_SUPPORT": "0",
-            "GRPC_VERBOSITY": "ERROR",
-            **{name: value for name, value in os.environ.items() if name.startswith(inherited)},
-            **{
-                f"SKERRY_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
-                for name, value in values.items()
-            },
-            **self._handouts.variables(role),
-            "HOME": str(self._layout.state(role.name)),
-        }
 
     @retry(
         retry=retry_if_exception_type(UnavailableError) | retry_if_result(lambda ready: not ready),

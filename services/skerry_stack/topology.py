@@ -26,6 +26,9 @@ class Role:
     def uid(self, uid_base: int) -> int:
         return 0 if self.uid_offset is None else uid_base + self.uid_offset
 
+    def groups(self, uid_base: int) -> list[int]:
+        return [endpoint_gid(endpoint, uid_base) for endpoint in self.calls]
+
 
 POSTGRES = Role("postgres", 1, ("postgres",))
 CONTROL = (

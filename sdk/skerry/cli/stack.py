@@ -112,6 +112,30 @@ def down(
 
 
 @app.command()
+def serve(
+    name: Annotated[
+        str,
+        typer.Argument(metavar="NAME", help="A service, or `node` to prepare a node."),
+    ],
+    ready_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What `node` makes when it has prepared.")
+    ] = None,
+) -> None:
+    """Run one service alone, as a container does."""
+    from skerry_stack import alone
+
+    alone.serve(name, ready_file)
+
+
+@nodes.app.command()
+def leave() -> None:
+    """On a node that is about to stop: move its sandboxes away, or else suspend them."""
+    from skerry_stack import alone
+
+    alone.leave()
+
+
+@app.command()
 def status(as_json: options.Json = False) -> None:
     """Show the services and the nodes. Exits with 0 only if all is well."""
     from skerry_stack import status
