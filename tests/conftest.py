@@ -29,9 +29,10 @@ def pytest_collection_finish(session):
     for name in [name for name in os.environ if name.startswith(("SKERRY_", "OTEL_"))]:
         if name not in ("SKERRY_DEBIAN_MIRROR", "SKERRY_PROXY"):
             del os.environ[name]
-    from tests.support import assets, languages, world
+    from tests.support import assets, composed, languages, world
 
     fixtures = {name for item in session.items for name in item.fixturenames}
     assets.prepare(fixtures)
     languages.prepare(fixtures)
+    composed.prepare(fixtures)
     world.seal()

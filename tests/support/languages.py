@@ -18,6 +18,10 @@ _E2B_NPM = ("e2b@2.62.1",)
 _NODE = "nodejs=22"
 _JAEGER = "jaeger-all-in-one=1.31.0"
 _PROMETHEUS = ("prometheus", "promtool")
+_DEPLOY_TOOLS = (
+    *("docker-compose=5.5.1", "kubernetes-helm=4.2.0", "etcd=3.4.16"),
+    *("kubernetes-server=1.34.3", "kubernetes-client=1.34.3"),
+)
 
 
 class MissingProgram(Exception):
@@ -26,7 +30,7 @@ class MissingProgram(Exception):
 
 def prepare(fixtures):
     clients = (go_example, node_modules, grpcurl, e2b_baseline, e2b_npm)
-    for build in (*clients, seaweedfs, jaeger, prometheus):
+    for build in (*clients, seaweedfs, jaeger, prometheus, deploy_tools):
         if build.__name__ in fixtures:
             # It is raised again in the test that needs it, and the others can run.
             with suppress(MissingProgram):
@@ -127,6 +131,20 @@ def prometheus():
         shutil.rmtree(folder / "root")
 
     return builder.cached("prometheus", _PROMETHEUS, build)
+
+
+def deploy_tools():
+    """Returns the folder of Compose, Helm, kubectl, kube-apiserver and etcd."""
+
+    def build(folder):
+        _need("micromamba", "Debian has no kube-apiserver, so put micromamba on PATH")
+        builder.progress.step("Installing Compose, Helm and Kubernetes")
+        programs = _conda(folder / "mamba", "--no-deps", *_DEPLOY_TOOLS)
+        for name in ("docker-compose", "helm", "kubectl", "kube-apiserver", "etcd"):
+            shutil.copy(programs / name, folder)
+        shutil.rmtree(folder / "mamba")
+
+    return builder.cached("deploy-tools", _DEPLOY_TOOLS, build)
 
 
 def _conda(root, *arguments):

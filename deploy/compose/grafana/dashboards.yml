@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: skerry, type: file, options: {path: /etc/skerry/dashboards}}
