@@ -47,8 +47,9 @@ class Connection:
         """Closes the guest's stream if all went well. Otherwise the caller resets it."""
         addresses = self._commons.dialer.addresses
         is_public = addresses.is_public(address)
+        is_internal = addresses.is_internal(address) and self._sandbox.is_granted(address)
         self._opening = Opening(
-            *(address, port, is_public, is_public or addresses.is_internal(address)),
+            *(address, port, is_public, is_public or is_internal),
             known_as=await self._names_of(address, port),
         )
         try:

@@ -6,8 +6,9 @@ import os
 import socket
 import ssl
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from ipaddress import IPv4Address
+from itertools import filterfalse
 from urllib.parse import unquote, urlsplit
 
 import h11
@@ -34,10 +35,13 @@ class Line:
     addresses: tuple[IPv4Address, ...]
     # Set if the stream ends at the proxy, which takes plain HTTP with these headers.
     proxy_headers: list[tuple[bytes, bytes]] | None = None
+    # Those of its addresses that it may reach only while its project is granted them.
+    inward: tuple[IPv4Address, ...] = ()
 
     def is_denied(self, sandbox: Sandbox) -> bool:
         port = self.destination.port
-        return any(sandbox.policy.denies_address(address, port) for address in self.addresses)
+        is_ruled_out = any(sandbox.policy.denies_address(each, port) for each in self.addresses)
+        return is_ruled_out or not all(map(sandbox.is_granted, self.inward))
 
     def suits(self, destination: Destination, dialer: "Dialer") -> bool:
         """Whether a line that was opened under one rule may serve another for the same place."""
@@ -87,8 +91,11 @@ class Dialer:
             raise Refusal(503, "the sandbox has too many connections open", retry_seconds=1)
         is_stand_in = self.resolver.is_blind and to.address is None
         if self._proxy and (is_stand_in or not all(map(self.addresses.is_internal, addresses))):
-            return await self._dial_proxy(sandbox, to, addresses, plain_http)
-        return await self._dial_directly(sandbox, to, addresses)
+            line = await self._dial_proxy(sandbox, to, addresses, plain_http)
+        else:
+            line = await self._dial_directly(sandbox, to, addresses)
+        listed = () if is_stand_in else filter(self.addresses.is_internal, line.addresses)
+        return replace(line, inward=tuple(filterfalse(self.addresses.is_public, listed)))
 
     async def secure(self, stream: Stream, host: str, *, offer_http2: bool = False) -> TlsStream:
         try:
@@ -111,6 +118,7 @@ class Dialer:
     ) -> Refusal | None:
         if rule := sandbox.policy.denies_address(address, port):
             return denied_address(address, rule)
+        public_only = public_only or not sandbox.is_granted(address)
         is_open = self.addresses.is_open(address, public_only=public_only)
         return None if is_open else closed_address(address)
 

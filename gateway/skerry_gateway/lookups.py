@@ -21,7 +21,7 @@ from dns.rdatatype import RdataType, is_metatype
 from dns.rdtypes.IN.A import A
 
 from skerry_common import hostnames
-from skerry_common.rules import ANYWHERE, Rule
+from skerry_common.rules import Rule
 from skerry_gateway import limits
 from skerry_gateway.addresses import SINKHOLE
 from skerry_gateway.dialer import Dialer
@@ -124,7 +124,7 @@ class Lookups:
             return []
         if kind != RdataType.A:
             return (await self._dialer.resolver.records(name, kind))[0]
-        addresses = await self._dialer.resolve(self._sandbox, name, None, rule.pattern == ANYWHERE)
+        addresses = await self._dialer.resolve(self._sandbox, name, None, rule.is_broad)
         self._sandbox.remember(name, addresses)
         return [_a_record(address) for address in addresses]
 

@@ -4,11 +4,12 @@ A deny rule wins over every allow rule. Among the allow rules that name a host, 
 decides how much of the connection is read.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from ipaddress import IPv4Address
 
+from skerry_common import ceilings
 from skerry_common.paths import Path
 from skerry_common.rules import ANYWHERE, Mode, Rule
 from skerry_gateway.refusal import Refusal
@@ -53,7 +54,7 @@ class Destination:
 
     @property
     def is_public_only(self) -> bool:
-        return self.rule.pattern == ANYWHERE
+        return self.rule.is_broad
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +67,15 @@ class Action:
 
 
 class Policy:
-    def __init__(self, allow: Iterable[Rule] = (), deny: Iterable[Rule] = ()) -> None:
+    def __init__(
+        self,
+        allow: Iterable[Rule] = (),
+        deny: Iterable[Rule] = (),
+        ceiling: Sequence[Rule] | None = None,
+    ) -> None:
         self._allow = sorted(allow, key=_specificity, reverse=True)
+        if ceiling is not None:
+            self._allow = ceilings.narrow(self._allow, ceiling)
         self._deny = tuple(deny)
         self._tcp_names = [r for r in self._allow if r.mode == Mode.TCP and _names_a_host(r)]
 
@@ -124,7 +132,7 @@ class Policy:
         if _covering(self._deny, name, port):
             return None
         rules = _covering(self._allow, name, port) if name else []
-        if rules and rules[0].pattern != ANYWHERE:
+        if rules and not rules[0].is_broad:
             return None if rules[0].mode == Mode.HTTP else Destination(rules[0], name, port)
         if has_secret:
             return None
@@ -147,7 +155,7 @@ class Policy:
                 raise _denied(denial)
         covering = _covering(self._allow, name, port)
         rule = next((rule for rule in covering if surely_matches(rule, action)), None)
-        if rule and rule.pattern != ANYWHERE:
+        if rule and not rule.is_broad:
             return Destination(rule, name, port)
         # A tcp:// rule leads to its own name alone, so no other name may be sent there.
         direct = self.by_address(opening)
@@ -196,8 +204,8 @@ def closed_address(address: IPv4Address) -> Refusal:
     return Refusal(
         403,
         f"{address} is not on the public internet",
-        "It takes a rule that names the host, and the operator's listing of its range in "
-        "egress_internal_ranges.",
+        "It takes a rule that names the host, and the operator's listing of its range in both "
+        "egress_internal_ranges and the project's internal ranges.",
     )
 
 

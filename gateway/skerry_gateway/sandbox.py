@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Network
 
 from skerry.v1.audit_pb2 import AuditRecord
 from skerry_common.rules import Rule
@@ -24,6 +24,7 @@ class Sandbox:
         self.id = id
         self.version = 0
         self.policy = Policy()
+        self.internal_ranges: tuple[IPv4Network, ...] = ()
         self.header_rules = HeaderRules()
         self.resets_refused = False
         self.wallet = Wallet()
@@ -52,6 +53,10 @@ class Sandbox:
         for holds, task in self._conditions.items():
             if not holds():
                 task.cancel()
+
+    def is_granted(self, address: IPv4Address) -> bool:
+        """Whether its project may reach the address, if that is one of the node's internal ones."""
+        return any(address in each for each in self.internal_ranges)
 
     def remember(self, name: str, addresses: Iterable[IPv4Address]) -> None:
         if self.policy.allows_plain_tcp(name):

@@ -6,15 +6,18 @@ Policies are kept on disk, so a gateway that restarts needs nobody's help to enf
 import asyncio
 import logging
 import socket
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from ipaddress import IPv4Network
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from skerry.errors import InvalidArgumentError
 from skerry.internal.v1.gateway_pb2 import Egress
+from skerry.v1 import project_pb2, sandbox_pb2
 from skerry_common import files, ids, rules
+from skerry_gateway.capped import Capped
 from skerry_gateway.connection import Commons
 from skerry_gateway.doors import Doors
 from skerry_gateway.fence import Fence, Fenced
@@ -44,7 +47,7 @@ class Sandboxes:
         for path in folder.glob("[!.]*"):
             try:
                 self._enforce(path.name, Egress.FromString(path.read_bytes()))
-            except (DecodeError, InvalidArgumentError):
+            except (DecodeError, InvalidArgumentError, ValueError):
                 _log.warning("the policy of %s is damaged, so it may reach nothing", path.name)
 
     def set_egress(self, id: str, egress: Egress) -> None:
@@ -53,7 +56,7 @@ class Sandboxes:
             try:
                 files.write_atomically(self._folder / id, egress.SerializeToString())
                 self._enforce(id, egress)
-            except (OSError, InvalidArgumentError):
+            except (OSError, InvalidArgumentError, ValueError):
                 # The old policy may allow what the new one does not, so the sandbox gets none.
                 self.delete_egress(id)
                 raise
@@ -87,16 +90,16 @@ class Sandboxes:
             self.close_doors(id)
 
     def _enforce(self, id: str, egress: Egress) -> None:
-        policy = Policy(
-            rules.parse(egress.policy.allow, rules.Use.ALLOW),
-            rules.parse(egress.policy.deny, rules.Use.DENY),
-        )
+        own, ceiling = _parse(egress.policy), _parse(egress.ceiling)
+        policy = Capped(*own, *ceiling) if egress.HasField("ceiling") else Policy(*own)
+        internal_ranges = tuple(map(IPv4Network, egress.internal_ranges))
         if egress.needs_lease:
             self._behind_fence[id] = egress
             policy = Fenced() if self.fence.is_closed else policy
         header_rules = HeaderRules(egress.policy.headers)
         sandbox = self._by_id.get(id) or self._by_id.setdefault(id, Sandbox(id, self._spool))
         sandbox.version, sandbox.policy = egress.version, policy
+        sandbox.internal_ranges = internal_ranges
         sandbox.header_rules, sandbox.resets_refused = header_rules, egress.policy.reset_refused
         sandbox.wallet.attach(egress.secrets, header_rules.bindings)
         sandbox.review()
@@ -111,3 +114,9 @@ class Sandboxes:
     def _attend(self, id: str) -> None:
         if id in self._doors and id in self._by_id:
             self._doors[id].attend(self._commons, self._by_id[id])
+
+
+def _parse(
+    lists: sandbox_pb2.Policy | project_pb2.Rules,
+) -> tuple[Sequence[rules.Rule], Sequence[rules.Rule]]:
+    return rules.parse(lists.allow, rules.Use.ALLOW), rules.parse(lists.deny, rules.Use.DENY)

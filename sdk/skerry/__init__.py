@@ -16,8 +16,11 @@ from skerry.errors import SkerryError
 from skerry.events import Event
 from skerry.file_info import Copied, FileEvent, FileInfo
 from skerry.files import AsyncWatch, Watch
+from skerry.keys import Key
+from skerry.organisations import Organisation
 from skerry.ports import Forward, Preview
 from skerry.process import AsyncProcess, Process
+from skerry.projects import Project, Quota, Rules, Usage
 from skerry.results import Exit, Output, ProcessInfo, Result, Terminal
 from skerry.sandbox import AsyncSandbox, SandboxInfo
 from skerry.secrets import Rate, SecretInfo
@@ -41,13 +44,18 @@ __all__ = [
     "FileInfo",
     "Forward",
     "Idle",
+    "Key",
     "Mount",
+    "Organisation",
     "Output",
     "Preview",
     "Process",
     "ProcessInfo",
+    "Project",
+    "Quota",
     "Rate",
     "Result",
+    "Rules",
     "Sandbox",
     "SandboxInfo",
     "Schedule",
@@ -55,6 +63,7 @@ __all__ = [
     "SkerryError",
     "Template",
     "Terminal",
+    "Usage",
     "Volume",
     "Watch",
 ]

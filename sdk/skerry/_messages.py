@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from skerry import errors
+from skerry.v1.sandbox_pb2 import Policy
 
 M = TypeVar("M", bound=Message)
 
@@ -25,6 +26,13 @@ def build(kind: type[M], **fields: Any) -> M:
 def as_list(items: str | Iterable[str] | None) -> list[str]:
     """A lone string is one item, and not a list of its letters."""
     return [items] if isinstance(items, str) else list(items or ())
+
+
+def to_policy(allow: str | Iterable[str] | None, deny: str | Iterable[str] | None) -> Policy | None:
+    """Nothing, if neither is given, which leaves it to the project. An empty list is given."""
+    if allow is None and deny is None:
+        return None
+    return build(Policy, allow=as_list(allow), deny=as_list(deny))
 
 
 def enum_name(enum: Any, number: int) -> str:

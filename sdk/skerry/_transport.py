@@ -49,6 +49,10 @@ def _is_passing(error: BaseException) -> bool:
     return getattr(error, "reason", "") in (errors.UNREACHABLE, "DATABASE_DOWN")
 
 
+def _is_too_soon(error: BaseException) -> bool:
+    return getattr(error, "reason", "") == errors.RATE_LIMITED
+
+
 class Transport(ABC):
     def __init__(self, connection: Connection) -> None:
         self.url = connection.url
@@ -97,7 +101,7 @@ class Transport(ABC):
 
         return await AsyncRetrying(
             sleep=self.sleep,
-            retry=retry_if_exception(when),
+            retry=retry_if_exception(when) | retry_if_exception(_is_too_soon),
             stop=has_tried_enough,
             wait=wait_fixed(_RETRY_PAUSE_SECONDS),
             reraise=True,

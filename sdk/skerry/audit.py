@@ -1,4 +1,4 @@
-"""The audit log: what sandboxes reached or were refused, and what was done with secrets."""
+"""The audit log: the uses of keys and secrets, and what sandboxes reached or were refused."""
 
 import builtins
 from collections.abc import AsyncGenerator, Iterable
@@ -31,6 +31,7 @@ class AuditRecord:
     secret: str
     detail: str
     key: str
+    outcome: str
 
     @classmethod
     def from_message(cls, message: audit_pb2.AuditRecord) -> Self:
@@ -51,13 +52,15 @@ class AsyncAudit:
         host: str | None = None,
         secret: str | None = None,
         since: datetime | None = None,
+        key: str | None = None,
+        project: str | None = None,
         limit: int = 1000,
     ) -> builtins.list[AuditRecord]:
         """Returns the last `limit` records that match, or with 0 all of them, oldest first."""
         if limit < 0:
             raise errors.InvalidArgumentError(f"limit cannot be {limit}; give 0 or more")
         request = audit_pb2.ListAuditRecordsRequest(
-            filter=_filter(sandbox, kinds, host, secret, since)
+            filter=_filter(sandbox, kinds, host, secret, since, key, project)
         )
         found = await self._transport.pages("ListAuditRecords", request, "records", limit)
         return [AuditRecord.from_message(record) for record in reversed(found)]
@@ -70,10 +73,12 @@ class AsyncAudit:
         host: str | None = None,
         secret: str | None = None,
         since: datetime | None = None,
+        key: str | None = None,
+        project: str | None = None,
         after: int = 0,
     ) -> AsyncGenerator[AuditRecord, None]:
         """Yields the records that match, from the one after sequence `after`, and never ends."""
-        wanted = _filter(sandbox, kinds, host, secret, since)
+        wanted = _filter(sandbox, kinds, host, secret, since, key, project)
         request = build(audit_pb2.WatchAuditRecordsRequest, filter=wanted, after=after)
         probe = audit_pb2.ListAuditRecordsRequest(filter=wanted, page_size=1)
         while True:
@@ -96,6 +101,8 @@ def _filter(
     host: str | None,
     secret: str | None,
     since: datetime | None,
+    key: str | None,
+    project: str | None,
 ) -> audit_pb2.AuditFilter:
     numbers = [enum_number("kind", audit_pb2.AuditRecord.Kind, kind) for kind in as_list(kinds)]
     return build(
@@ -104,5 +111,7 @@ def _filter(
         kinds=numbers,
         host=host,
         secret=secret,
+        key=key,
+        project=project,
         since=since and since.astimezone(UTC),
     )

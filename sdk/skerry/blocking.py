@@ -12,10 +12,13 @@ from skerry.client import AsyncClient
 from skerry.cluster import Cluster
 from skerry.events import Events
 from skerry.files import Files
+from skerry.keys import Keys
 from skerry.nodes import Nodes
+from skerry.organisations import Organisations
 from skerry.ports import Ports
 from skerry.process import Process
 from skerry.processes import Processes
+from skerry.projects import Projects
 from skerry.sandbox import AsyncSandbox, SandboxInfo
 from skerry.secrets import AsyncSecrets
 from skerry.templates import Templates
@@ -120,6 +123,9 @@ class Client:
         self.events = Events(self._inner.events)
         self.secrets = Secrets(self._inner.secrets)
         self.audit = Audit(self._inner.audit)
+        self.organisations = Organisations(self._inner.organisations)
+        self.projects = Projects(self._inner.projects)
+        self.keys = Keys(self._inner.keys)
 
     create = wrapped(AsyncClient.create, Sandbox)
     get = wrapped(AsyncClient.get, Sandbox)

@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Self
 
 from skerry import config, timers
-from skerry._messages import as_list, build
+from skerry._messages import as_list, build, to_policy
 from skerry._transport import AsyncTransport, Transport
 from skerry.audit import AsyncAudit
 from skerry.checkpoints import AsyncCheckpoints, Checkpoint, reference
 from skerry.cluster import AsyncCluster
 from skerry.errors import SkerryError
 from skerry.events import AsyncEvents
+from skerry.keys import AsyncKeys
 from skerry.nodes import AsyncNodes
+from skerry.organisations import AsyncOrganisations
+from skerry.projects import AsyncProjects
 from skerry.sandbox import AsyncSandbox
 from skerry.secrets import AsyncSecrets
 from skerry.templates import AsyncTemplates
@@ -44,6 +47,9 @@ class AsyncClient:
         self.events = AsyncEvents(self._transport)
         self.secrets = AsyncSecrets(self._transport)
         self.audit = AsyncAudit(self._transport)
+        self.organisations = AsyncOrganisations(self._transport)
+        self.projects = AsyncProjects(self._transport)
+        self.keys = AsyncKeys(self._transport)
         self.nodes = AsyncNodes(self._transport)
 
     async def create(
@@ -71,7 +77,8 @@ class AsyncClient:
     ) -> AsyncSandbox:
         """Returns a sandbox that can run a command. As a context manager, it deletes itself.
 
-        It can reach only what `allow` names, and `secrets` are added to its requests on the way.
+        It can reach only what `allow` names, or with no rules what the project's default does.
+        `secrets` are added to its requests on the way.
         Each of `volumes` is `NAME:PATH`, or `NAME:PATH:ro`. With `restore_if_lost`, the loss of its
         node takes it back to its latest checkpoint, on another.
 
@@ -89,7 +96,7 @@ class AsyncClient:
             user=user,
             cwd=cwd,
             labels=labels and dict(labels),
-            policy=build(sandbox_pb2.Policy, allow=as_list(allow), deny=as_list(deny)),
+            policy=to_policy(allow, deny),
             secrets=as_list(secrets),
             volumes=to_messages(volumes),
             checkpoint=reference(checkpoint),

@@ -9,8 +9,9 @@ DOMAIN = "skerry"
 # The reason of a call that the server never answered. Any other reason is the server's own word.
 UNREACHABLE = "UNREACHABLE"
 NO_CAPACITY = "NO_CAPACITY"
+RATE_LIMITED = "RATE_LIMITED"
 # By reason: how long a caller should wait before it tries again.
-_RETRY_SECONDS = {NO_CAPACITY: 5}
+_RETRY_SECONDS = {NO_CAPACITY: 5, RATE_LIMITED: 1}
 STATUS_DETAILS_KEY = "grpc-status-details-bin"
 
 

@@ -28,7 +28,6 @@ from skerry.errors import (
     NotFoundError,
     SkerryError,
 )
-from skerry.v1 import sandbox_pb2
 from skerry.v1 import template_pb2 as pb
 
 Location = str | os.PathLike[str]
@@ -124,9 +123,7 @@ class AsyncTemplates:
             image=archive[1] if archive else image,
             registry_login=login,
             args=args and dict(args),
-            policy=_messages.build(sandbox_pb2.Policy, allow=as_list(allow), deny=as_list(deny))
-            if allow or deny
-            else None,
+            policy=_messages.to_policy(allow, deny),
             secrets=as_list(secrets),
             start=start,
             ready=ready,

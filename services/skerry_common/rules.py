@@ -55,6 +55,8 @@ class Rule:
     methods: frozenset[str] = field(compare=False)
     path: Path | None = field(compare=False)
     mode: Mode = field(compare=False)
+    # It was written for `*`, though a ceiling may have cut it down since.
+    is_broad: bool = field(compare=False)
 
     def __str__(self) -> str:
         return self.text
@@ -159,7 +161,7 @@ def _parse_rule(word: str, methods: frozenset[str], use: Use) -> Rule:
     if len(text) > limits.MAX_RULE_LENGTH:
         raise ValueError(f"it is longer than {limits.MAX_RULE_LENGTH} characters")
     ranges = ranges or (_parse_ports(default_ports) if default_ports else ())
-    return Rule(text, pattern, network, ranges, methods, path, mode)
+    return Rule(text, pattern, network, ranges, methods, path, mode, pattern == ANYWHERE)
 
 
 def _needs_scheme(use: Use, mode: Mode, pattern: str) -> bool:

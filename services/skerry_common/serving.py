@@ -44,6 +44,8 @@ class Service:
         self.resources = resources
         self.health = health.HealthServicer()
         self.is_ready = False
+        # They have each call after the guard has let it in.
+        self.inner_interceptors: list[grpc.aio.ServerInterceptor] = []
 
     async def listen_locally(self, endpoint: str, register: Register | None = None) -> None:
         """Serves on a Unix socket. Its folder's permissions decide who may call."""
@@ -82,7 +84,9 @@ class Service:
         register: Register | None,
         options: Sequence[tuple[str, int]],
     ) -> grpc.aio.Server:
-        server = grpc.aio.server(interceptors=[interceptor], options=options)
+        server = grpc.aio.server(
+            interceptors=[interceptor, *self.inner_interceptors], options=options
+        )
         self.resources.push_async_callback(interceptor.wind_up, _GRACE_SECONDS)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, server)
         if register:

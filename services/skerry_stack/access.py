@@ -8,6 +8,7 @@ from skerry._pem import read_certificates
 from skerry_common import files, public_tls
 from skerry_common.settings import Settings, reachable, split_address
 from skerry_store import keys
+from skerry_store.database import Database
 
 
 def client_url(settings: Settings, listen: str) -> str:
@@ -16,6 +17,14 @@ def client_url(settings: Settings, listen: str) -> str:
     if public := public_tls.Files.of(settings):
         host = public.name_for(host)
     return f"{settings.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+async def register(database: Database, settings: Settings, url: str) -> None:
+    """A key that was revoked stays so. Root gets a new one, which its other holders do not."""
+    if not await keys.register(database, publish(settings, url)) and not settings.cluster_secrets:
+        for path in config.client_file(settings.layout.home, 0).parent.glob("*.toml"):
+            path.unlink()
+        await keys.register(database, publish(settings, url))
 
 
 def publish(settings: Settings, url: str) -> str:

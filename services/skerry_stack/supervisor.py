@@ -35,7 +35,6 @@ from skerry_stack.lock import exclusively
 from skerry_stack.status import ServiceStatus, Status
 from skerry_stack.sweep import sweep
 from skerry_stack.topology import Role
-from skerry_store import keys
 from skerry_store.database import connect, open_database
 
 # Any other signal that stops the stack suspends its sandboxes first.
@@ -145,7 +144,7 @@ class Supervisor:
     async def _register_key(self) -> None:
         if self._status.url:
             async with open_database(self._database_url) as database:
-                await keys.register(database, access.publish(self._settings, self._status.url))
+                await access.register(database, self._settings, self._status.url)
 
     async def _watch_join(self) -> None:
         """A node that is ready but for its control side would otherwise wait without a word."""

@@ -6,13 +6,12 @@ from typing import Any
 
 from skerry.v1.audit_pb2 import AuditFilter, AuditRecord
 from skerry_store.database import Database
-from skerry_store.keys import Caller
 
 _FIELDS = {
     "time": "timestamptz",
     **dict.fromkeys(("kind", "count", "port"), "integer"),
     **dict.fromkeys(("sandbox", "protocol", "host", "method", "path"), "text"),
-    **dict.fromkeys(("rule", "secret", "detail", "key"), "text"),
+    **dict.fromkeys(("rule", "secret", "detail", "key", "outcome"), "text"),
 }
 _COLUMNS = ", ".join(_FIELDS)
 _GIVEN = (
@@ -45,20 +44,20 @@ async def append_from_node(
 
 
 async def newest(
-    database: Database, caller: Caller, wanted: AuditFilter, before: int | None, limit: int
+    database: Database, project_id: str, wanted: AuditFilter, before: int | None, limit: int
 ) -> list[AuditRecord]:
     return await _select(
-        database, caller, wanted, "< $3 ORDER BY sequence DESC", before or 2**62, limit
+        database, project_id, wanted, "< $2 ORDER BY sequence DESC", before or 2**62, limit
     )
 
 
 async def following(
-    database: Database, caller: Caller, wanted: AuditFilter, after: int, limit: int
+    database: Database, project_id: str, wanted: AuditFilter, after: int, limit: int
 ) -> tuple[list[AuditRecord], int]:
     """Returns the records, and the sequence after which to look next."""
     last = await database.row("SELECT coalesce(max(sequence), 0) AS sequence FROM audit_records")
     assert last is not None
-    records = await _select(database, caller, wanted, "> $3 ORDER BY sequence", after, limit)
+    records = await _select(database, project_id, wanted, "> $2 ORDER BY sequence", after, limit)
     seen = records[-1].sequence if records else after
     return records, seen if len(records) == limit else max(seen, last["sequence"])
 
@@ -87,6 +86,11 @@ async def trim(database: Database, sandbox_id: str, kind: int, kept: int) -> Non
     )
 
 
+async def take_turn(transaction: Database) -> None:
+    """Writers take turns, so sequences commit in order and a follower skips none."""
+    await transaction.rows("SELECT pg_advisory_xact_lock($1)", _LOCK)
+
+
 def escape(text: str) -> str:
     """As printable ASCII, which can forge no line and drive no terminal."""
     text = text[:_MAX_TEXT_LENGTH]
@@ -96,8 +100,7 @@ def escape(text: str) -> str:
 async def _insert(
     transaction: Database, source: str, records: Sequence[AuditRecord], *arguments: object
 ) -> None:
-    # Writers take turns, so sequences commit in order and a follower skips none.
-    await transaction.rows("SELECT pg_advisory_xact_lock($1)", _LOCK)
+    await take_turn(transaction)
     columns = [[_cell(record, name) for record in records] for name in _FIELDS]
     await transaction.rows(
         f"INSERT INTO audit_records (organisation_id, project_id, {_COLUMNS}) SELECT {source}",
@@ -114,16 +117,18 @@ def _cell(record: AuditRecord, name: str) -> object:
 
 
 async def _select(
-    database: Database, caller: Caller, wanted: AuditFilter, order: str, start: int, limit: int
+    database: Database, project_id: str, wanted: AuditFilter, order: str, start: int, limit: int
 ) -> list[AuditRecord]:
-    arguments: list[object] = [caller.organisation_id, caller.project_id, start, limit]
-    condition = "organisation_id = $1 AND (project_id = $2 OR project_id IS NULL)"
+    arguments: list[object] = [project_id, start, limit]
+    condition = """organisation_id = (SELECT organisation_id FROM projects WHERE id = $1)
+        AND (project_id = $1 OR project_id IS NULL)"""
     # Each filter is left out when unused, so that every form of the query gets its own plan.
     for term, value in (
         ("sandbox = {}", wanted.sandbox),
         ("kind = ANY({}::integer[])", list(wanted.kinds)),
         ("host = {}", escape(wanted.host)),
         ("secret = {}", escape(wanted.secret)),
+        ("key = {}", escape(wanted.key)),
         ("time >= {}", wanted.HasField("since") and wanted.since.ToDatetime(UTC)),
     ):
         if value:
@@ -131,7 +136,7 @@ async def _select(
             condition += " AND " + term.format(f"${len(arguments)}")
     rows: list[dict[str, Any]] = await database.rows(
         f"SELECT sequence, {_COLUMNS} FROM audit_records WHERE {condition} AND sequence {order}"
-        " LIMIT $4",
+        " LIMIT $3",
         *arguments,
     )
     return [AuditRecord(**row) for row in rows]

@@ -8,7 +8,7 @@ from typing import Any
 import asyncpg
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from skerry.errors import FailedPreconditionError, UnavailableError, printable
+from skerry.errors import FailedPreconditionError, UnavailableError, from_parts, printable
 from skerry_store.migrate import migrate
 
 _POOL_SIZE = 10
@@ -29,7 +29,7 @@ class Database:
         self._pool = pool
 
     async def rows(self, query: str, *arguments: object) -> list[dict[str, Any]]:
-        with _explaining_outages(), self._explaining_closure():
+        with _explaining_outages(), _explaining_refusals(), self._explaining_closure():
             async with self._pool.acquire(timeout=_TIMEOUT_SECONDS) as connection:
                 return [dict(row) for row in await connection.fetch(query, *arguments)]
 
@@ -39,7 +39,7 @@ class Database:
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator["Database"]:
         """What is done through the database that this yields happens whole or not at all."""
-        with _explaining_outages(), self._explaining_closure():
+        with _explaining_outages(), _explaining_refusals(), self._explaining_closure():
             async with (
                 self._pool.acquire(timeout=_TIMEOUT_SECONDS) as connection,
                 connection.transaction(),
@@ -122,6 +122,16 @@ def _explaining_outages() -> Iterator[None]:
             f"PostgreSQL is not answering ({cause}); check that it runs, and database_url if set",
             "DATABASE_DOWN",
         ) from None
+
+
+@contextmanager
+def _explaining_refusals() -> Iterator[None]:
+    """A trigger's exception has a gRPC code as its detail, and a reason as its hint."""
+    try:
+        yield
+    except asyncpg.RaiseError as error:
+        fields = error.as_dict()
+        raise from_parts(fields["detail"], fields["hint"], fields["message"]) from None
 
 
 async def _use_json(connection: "asyncpg.Connection[asyncpg.Record]") -> None:

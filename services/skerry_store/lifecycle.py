@@ -57,6 +57,7 @@ class Verb(StrEnum):
 
 _STARTING = frozenset({State.CREATING, State.RESUMING})
 HAS_VM = frozenset({State.RUNNING, State.PAUSED})
+AWAKE = _STARTING | HAS_VM
 ASLEEP = frozenset({State.PAUSED, State.SUSPENDED})
 SETTLED = HAS_VM | ASLEEP | {State.FAILED}
 

@@ -20,6 +20,7 @@ class Preview:
     request_id: str | None
     create_time: datetime
     expire_time: datetime
+    key_id: str
 
 
 def digest(token: str) -> bytes:
@@ -41,14 +42,17 @@ async def insert(
     token: str,
     ttl: timedelta,
     request_id: str,
+    key_id: str,
 ) -> Preview:
     (row,) = await transaction.rows(
         """
-        INSERT INTO previews (id, project_id, sandbox_id, port, digest, request_id, expire_time)
-        SELECT $1, project_id, id, $3, $4, nullif($5, ''), now() + $6 FROM sandboxes WHERE id = $2
-        RETURNING *
+        INSERT INTO previews
+            (id, project_id, sandbox_id, port, digest, request_id, expire_time, key_id)
+        SELECT $1, project_id, id, $3, $4, nullif($5, ''), least(
+            now() + $6, (SELECT expire_time FROM api_keys WHERE id = $7)
+        ), $7 FROM sandboxes WHERE id = $2 RETURNING *
         """,
-        *(id, sandbox_id, port, digest(token), request_id, ttl),
+        *(id, sandbox_id, port, digest(token), request_id, ttl, key_id),
     )
     return Preview(**row)
 
@@ -79,6 +83,7 @@ async def _live(database: Database, condition: str, *arguments: object) -> list[
     rows = await database.rows(
         f"""
         SELECT * FROM previews WHERE expire_time > now()
+            AND EXISTS (SELECT FROM active_keys WHERE id = key_id)
             AND (SELECT state FROM sandboxes s WHERE s.id = sandbox_id) <> 'deleted' AND {condition}
         """,
         *arguments,

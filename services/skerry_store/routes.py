@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from skerry.v1.role_pb2 import ROLE_MEMBER
 from skerry_store import sandboxes
 from skerry_store.database import Database
 from skerry_store.keys import Caller
@@ -52,7 +53,16 @@ async def owner_and_ingress(database: Database, id: str) -> tuple[Caller, dict[s
     return Caller("", row["organisation_id"], row["project_id"]), row.get("ingress", {})
 
 
-async def latest_sandboxes(database: Database, limit: int) -> list[str]:
-    """Of every project."""
-    query = "SELECT id FROM sandboxes WHERE state <> 'deleted' ORDER BY state_time DESC LIMIT $1"
-    return [row["id"] for row in await database.rows(query, limit)]
+async def token_makers(database: Database, sandbox_id: str, limit: int) -> list[tuple[str, str]]:
+    """The sandbox's id with that of each key that can make its token. With no id: the latest."""
+    condition, extra = ("AND id = $3", [sandbox_id]) if sandbox_id else ("", [])
+    rows = await database.rows(
+        f"""
+        SELECT s.id, k.id AS key_id FROM (
+            SELECT id, project_id, state_time FROM sandboxes WHERE state <> 'deleted' {condition}
+            ORDER BY state_time DESC LIMIT $1
+        ) s JOIN active_keys k USING (project_id) WHERE role >= $2 ORDER BY state_time DESC LIMIT $1
+        """,
+        *(limit, ROLE_MEMBER, *extra),
+    )
+    return [(row["id"], row["key_id"]) for row in rows]

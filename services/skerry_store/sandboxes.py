@@ -13,7 +13,7 @@ from skerry.v1.sandbox_pb2 import Policy
 from skerry_common import ids
 from skerry_store.database import Database
 from skerry_store.keys import Caller
-from skerry_store.lifecycle import TRANSITIONS, Event, State
+from skerry_store.lifecycle import AWAKE, TRANSITIONS, Event, State
 from skerry_store.timers import Timers, Times, deadline_of_run
 from skerry_store.volumes import Mount
 
@@ -77,6 +77,9 @@ class Sandbox:
     state_time: datetime
     deadline_time: datetime | None
     lost_state: str | None = None
+    # These two are its project's.
+    egress_ceiling: dict[str, list[str]] | None = None
+    internal_ranges: Sequence[str] = ()
 
     @property
     def is_stranded(self) -> bool:
@@ -129,6 +132,10 @@ class Filter:
 _SPEC = [each.name for each in fields(Spec)]
 _REST = [each.name for each in fields(Sandbox) if each.name != "spec"]
 _COLUMNS = ", ".join(f'"{column}"' for column in _SPEC + _REST)
+_SIZES = ("vcpus", "memory_mib", "disk_mib")
+_BOUNDED = """sandboxes JOIN (
+    SELECT id AS project_id, egress_ceiling, internal_ranges FROM projects
+) bounds USING (project_id)"""
 _GONE = {"is_resident": False, "lost_state": None, **asdict(Heads())}
 
 
@@ -267,6 +274,18 @@ async def mark_changed(database: Database, id: str, chosen: Mapping[str, object]
     return int(row["egress_version"])
 
 
+async def mark_bounds_changed(database: Database, project_id: str) -> list[str]:
+    """For a new ceiling or new internal ranges. Returns the sandboxes that are awake."""
+    rows = await database.rows(
+        """
+        UPDATE sandboxes SET egress_version = egress_version + 1
+        WHERE project_id = $1 AND state <> 'deleted' RETURNING id, state
+        """,
+        project_id,
+    )
+    return [row["id"] for row in rows if row["state"] in AWAKE]
+
+
 async def mark_egress_applied(database: Database, id: str, version: int) -> None:
     await database.rows(
         "UPDATE sandboxes SET applied_egress_version = $2 WHERE id = $1", id, version
@@ -294,16 +313,19 @@ async def mark_released(database: Database, id: str) -> None:
     await _set(database, id, is_resident=False, lost_state=None)
 
 
-async def mark_resuming(database: Database, sandbox: Sandbox, node: str, vmm: str) -> None:
+async def mark_resuming(
+    database: Database, sandbox: Sandbox, spec: Spec, node: str, vmm: str
+) -> None:
     """One that was stranded is left alone if its node has come back meanwhile."""
     seen = {"id": sandbox.id} | ({"lost_state": sandbox.lost_state} if sandbox.lost_state else {})
     placement = {"node": node, "vmm": vmm, "generation": sandbox.generation + 1}
     fresh = {"is_resident": True, "lost_state": None, "failure": None}
-    await _apply(database, Event.REPLACING, seen, **placement, **fresh)
+    sizes = {f"next_{name}": getattr(spec, name) for name in _SIZES}
+    await _apply(database, Event.REPLACING, seen, **placement, **fresh, **sizes)
 
 
 async def mark_replaced(database: Database, id: str, spec: Spec, heads: Heads) -> None:
-    sizes = {name: getattr(spec, name) for name in ("vcpus", "memory_mib", "disk_mib")}
+    sizes = {name: getattr(spec, name) for name in _SIZES}
     await _set(database, id, **sizes, **asdict(heads))
 
 
@@ -389,7 +411,7 @@ async def _first(database: Database, condition: str, *arguments: object) -> Sand
 
 
 async def _select(database: Database, condition: str, *arguments: object) -> list[Sandbox]:
-    rows = await database.rows(f"SELECT {_COLUMNS} FROM sandboxes WHERE {condition}", *arguments)
+    rows = await database.rows(f"SELECT {_COLUMNS} FROM {_BOUNDED} WHERE {condition}", *arguments)
     return [_from_row(row) for row in rows]
 
 

@@ -33,6 +33,7 @@ def test_every_decision_and_change_is_recorded_and_outlasts_the_sandbox(stack):
         client.sandbox.set_policy()
         secrets.delete("audited")
     id, records = client.sandbox.id, stack.client.audit.list(since=began)
+    records = [record for record in records if record.kind != "call"]
     assert all(began <= record.time <= datetime.now(UTC) for record in records)
     assert sum(record.count for record in records if record.kind == "deny") == 5
     story = [
@@ -120,6 +121,7 @@ async def test_a_cap_pushes_out_only_a_sandboxs_oldest_of_the_same_kind(stack, c
         await audit.trim(database, id, AuditRecord.KIND_DENY, kept=2)
     assert [each.host[0] for each in log.list(sandbox=id, kinds="deny")] == ["1", "2"]
     assert log.list(sandbox=id, kinds="allow") == allowed != []
+    assert log.list(sandbox=id, kinds="call")[0].method == "CreateSandbox"
 
 
 def test_rules_come_back_in_one_spelling(stack, client):

@@ -21,8 +21,7 @@ from skerry.v1 import (
     sandbox_pb2_grpc,
 )
 from skerry.v1 import sandbox_pb2 as pb
-from skerry_store import keys
-from skerry_store.database import open_database
+from tests.support.tenants import Tenant
 
 PUBLIC_METHODS = list(METHODS.values())
 
@@ -163,11 +162,8 @@ def test_the_database_holds_only_the_keys_digest(stack):
     assert key.removeprefix("skr_") not in stored
 
 
-async def test_another_project_sees_none_of_this_one(stack, sandbox):
-    key = keys.generate()
-    url = f"postgresql://skerry@/skerry?host={stack.layout.runtime / 'postgres'}"
-    async with open_database(url) as database:
-        await keys.register(database, key, "other", "other")
+def test_another_project_sees_none_of_this_one(stack, sandbox):
+    key = Tenant(stack).key()
     with Client(stack.address, key) as other:
         assert other.list() == []
         for look in (other.get, other.trace):

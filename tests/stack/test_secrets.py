@@ -11,13 +11,12 @@ from contextlib import suppress
 import pytest
 from websockets.sync.client import connect as open_websocket
 
-from skerry import Client, errors
+from skerry import errors
 from skerry.v1 import secret_pb2, secret_pb2_grpc
-from skerry_store import keys
-from skerry_store.database import open_database
 from tests.support.clients import Http2, ask, begin, is_closed, request, stand_in
 from tests.support.faults import immutable
 from tests.support.search import holds
+from tests.support.tenants import Tenant
 from tests.support.waiting import eventually
 
 
@@ -195,17 +194,15 @@ def test_the_narrowest_scope_wins(stack, attach, client, sent):
     wait_for_change(sent, None)
 
 
-async def test_another_project_has_only_the_organisations_secrets_and_records(stack, attach):
+def test_another_project_has_only_the_organisations_secrets_and_records(stack, attach):
     attach("ours")
     attach("shared", scope="organisation")
-    async with open_database(stack.database_url) as database:
-        await keys.register(database, colleague_key := keys.generate(), project="another")
-        await keys.register(database, stranger_key := keys.generate(), organisation="another")
-    colleague, stranger = (Client(stack.address, key) for key in (colleague_key, stranger_key))
+    colleague, stranger = Tenant(stack, "default").client(), Tenant(stack).client()
     assert [secret.name for secret in colleague.secrets.list()] == ["shared"]
     assert {record.secret for record in colleague.audit.list()} <= {"shared", "token", ""}
     assert {record.sandbox for record in colleague.audit.list()} == {""}
-    assert stranger.secrets.list() == stranger.audit.list() == []
+    assert stranger.secrets.list() == []
+    assert {record.method for record in stranger.audit.list()} <= {"CreateProject", "CreateKey"}
     for other, name in ((colleague, "ours"), (stranger, "shared")):
         with pytest.raises(errors.NotFoundError, match=f"secret {name} does not exist"):
             other.create(secrets=name)

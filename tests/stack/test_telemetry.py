@@ -29,6 +29,7 @@ from tests.support.web import Web
 
 PHASES = {
     "authenticate": "api",
+    "audit": "api",
     "record": "api",
     "place": "controller",
     "network": "vm",

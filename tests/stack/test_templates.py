@@ -12,8 +12,8 @@ import pytest
 from skerry import Client, errors
 from skerry.v1 import template_pb2, template_pb2_grpc
 from skerry_services.api.builds import limits, upkeep
-from skerry_store import keys
 from skerry_store.database import open_database
+from tests.support.tenants import Tenant
 from tests.support.waiting import eventually
 
 TOKEN = "a-token-for-the-build-alone"
@@ -144,11 +144,10 @@ def test_its_server_begins_after_a_volume_is_mounted_and_with_no_boot(stack, web
     stack.client.volumes.delete(volume.id)
 
 
-async def test_another_project_reaches_no_template_build_log_or_upload(stack, web, folder):
+def test_another_project_reaches_no_template_build_log_or_upload(stack, web, folder):
     templates = stack.client.templates
     sha256 = templates.upload(folder / "bundle.tar.gz")
-    async with open_database(stack.database_url) as database:
-        await keys.register(database, key := keys.generate(), project="without-templates")
+    key = Tenant(stack, "default").key()
     with Client(stack.address, key) as other:
         theirs = other.templates
         assert theirs.list() == theirs.builds.list() == []

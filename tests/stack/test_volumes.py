@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from skerry import Client, Mount, errors
-from skerry_store import keys
-from skerry_store.database import open_database
+from skerry import Mount, errors
 from tests.support.faults import immutable
+from tests.support.tenants import Tenant
 from tests.support.waiting import eventually
 
 
@@ -155,10 +154,8 @@ def test_a_deleted_volume_leaves_the_store(stack):
     eventually(lambda: set(stack.objects("snp-*")) <= before)
 
 
-async def test_another_project_cannot_reach_it(stack, volume):
-    async with open_database(stack.database_url) as database:
-        await keys.register(database, key := keys.generate(), project="without-volumes")
-    with Client(stack.address, key) as other:
+def test_another_project_cannot_reach_it(stack, volume):
+    with Tenant(stack, "default").client() as other:
         assert other.volumes.list() == []
         for reach in (other.volumes.get, other.volumes.release, other.volumes.delete):
             with pytest.raises(errors.NotFoundError):

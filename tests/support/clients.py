@@ -109,9 +109,9 @@ class StandIn(_Client):
 
 
 @contextmanager
-def stand_in(stack, node=None, **options):
+def stand_in(stack, node=None, client=None, **options):
     with (
-        stack.client.create(**options) as sandbox,
+        (client or stack.client).create(**options) as sandbox,
         in_place_of_the_guest(Namespace((node or stack).layout.namespace(sandbox.id))) as namespace,
     ):
         yield StandIn(sandbox, namespace, stack.sql("SELECT certificate FROM authority"))

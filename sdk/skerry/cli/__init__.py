@@ -15,16 +15,20 @@ from skerry.cli import (
     commands,
     events,
     files,
+    keys,
     lifecycle,
     mcp,
     nodes,
+    organisations,
     ports,
     processes,
+    projects,
     sandboxes,
     secrets,
     stack,
     templates,
     trace,
+    usage,
     volumes,
 )
 from skerry.cli.output import complain
@@ -47,6 +51,7 @@ for group in (
     trace,
     events,
     audit,
+    usage,
     mcp,
     stack,
     backups,
@@ -56,6 +61,9 @@ app.add_typer(checkpoints.app, name="checkpoint")
 app.add_typer(templates.app, name="template")
 app.add_typer(volumes.app, name="volume")
 app.add_typer(secrets.app, name="secret")
+app.add_typer(organisations.app, name="org")
+app.add_typer(projects.app, name="project")
+app.add_typer(keys.app, name="key")
 app.add_typer(nodes.app, name="node")
 nodes.app.add_typer(cluster.token_app, name="token")
 app.add_typer(cluster.app, name="cluster")

@@ -22,10 +22,12 @@ app = typer.Typer()
 def audit(
     sandbox: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only this one's.")] = None,
     kinds: Annotated[
-        list[str] | None, typer.Option("--kind", "-k", help="Such as allow, deny or secret_use.")
+        list[str] | None, typer.Option("--kind", "-k", help="Such as call, deny or secret_use.")
     ] = None,
     host: Annotated[str | None, typer.Option(help="Only for this name or address.")] = None,
     secret: Annotated[str | None, typer.Option(help="Only about this secret.")] = None,
+    key: Annotated[str | None, typer.Option(metavar="ID", help="Only what this key did.")] = None,
+    project: options.Project = None,
     since: Annotated[
         str | None, typer.Option(metavar="TIME", help="Only the last, say, 2h.")
     ] = None,
@@ -33,13 +35,15 @@ def audit(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on with new ones.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show what sandboxes reached or were refused, and what was done with secrets."""
+    """Show what was done with keys and secrets, and what sandboxes reached or were refused."""
     log, seconds, now = Client().audit, options.parse_duration("--since", since), datetime.now(UTC)
     wanted: dict[str, Any] = {
         "sandbox": sandbox,
         "kinds": [kind for listed in kinds or () for kind in listed.split(",")],
         "host": host,
         "secret": secret,
+        "key": key,
+        "project": project,
         "since": None if seconds is None else now - timedelta(seconds=min(seconds, 10**9)),
     }
     records = log.list(**wanted, limit=limit)
@@ -59,7 +63,7 @@ def describe(record: AuditRecord) -> str:
     """What a guest chose has no space in it, so it cannot pass for another field."""
     target = f"{record.host}:{record.port}" if record.port else record.host
     chosen = (record.method, f"{target}{record.path}")
-    named = {name: getattr(record, name) for name in ("secret", "rule", "key")}
+    named = {name: getattr(record, name) for name in ("secret", "rule", "key", "outcome")}
     words = (
         f"{record.time.astimezone():%Y-%m-%d %H:%M:%S}",
         f"{record.kind:<13}",

@@ -84,6 +84,9 @@ class _Contents:
     labels: options.Labels = None
     allow: options.Allow = None
     deny: options.Deny = None
+    close: Annotated[
+        bool, Option("--close", help="Allow nothing, whatever the project's default.")
+    ] = False
     secrets: options.Secrets = None
     restore_if_lost: Annotated[
         bool, Option("--restore-if-lost", help="Restore its last checkpoint if its node is lost.")
@@ -95,6 +98,8 @@ class Creation(Timing, _Contents):
     def create(self, request_id: str | None = None) -> Sandbox:
         if self.image and (self.template or self.checkpoint):
             raise InvalidArgumentError("--image cannot be used with --template or --from")
+        if self.close and self.allow:
+            raise InvalidArgumentError("--close cannot be used with --allow")
         copy_into, client = files.plan_copies(self.copies or []), Client()
         chosen: dict[str, Any] = {
             "vcpus": options.check_vcpus(self.vcpus),
@@ -115,6 +120,8 @@ class Creation(Timing, _Contents):
             "restore_if_lost",
         ):
             chosen[name] = getattr(self, name)
+        if self.close:
+            chosen["allow"] = []
         chosen["template"] = templates.template_for(client, self.template, self.image)
         with ExitStack() as on_failure:
             sandbox = client.create(**chosen, cold_boot=self.cold, request_id=request_id)

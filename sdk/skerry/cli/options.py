@@ -20,6 +20,9 @@ _NUMBER = r"([0-9]{1,12}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})"
 
 SandboxName = Annotated[str, Argument(metavar="ID", help="A sandbox's id or name.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Project = Annotated[
+    str | None, Option("--project", "-p", metavar="[ORG/]NAME", help="A project, or its id.")
+]
 Name = Annotated[str | None, Option(help="A name that works wherever the id does.")]
 Template = Annotated[str | None, Option(help="The template to start from. [default: base]")]
 Cold = Annotated[

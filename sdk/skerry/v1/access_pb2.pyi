@@ -95,7 +95,9 @@ class RedeemSignatureRequest(_message.Message):
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
-    """The sandbox's id. Without it, the 10000 sandboxes whose state changed last are tried."""
+    """The sandbox's id. Without it, the sandboxes whose state changed last are tried, each with every
+    key of its project, up to 10000 pairs.
+    """
     path: _builtins.str
     """The file. A relative path starts at the user's home. An empty one stands for any."""
     write: _builtins.bool

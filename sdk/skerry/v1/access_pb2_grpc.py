@@ -58,8 +58,8 @@ class AccessServiceServicer:
     """
 
     def CreateAccessToken(self, request, context):
-        """Makes a token that opens one thing. It is not stored, and cannot be revoked: it ends with that
-        thing, or with its `ttl`. With no `ttl`, the same request always gives the same token.
+        """Makes a token that opens one thing. It is not stored, and ends with that thing, with its `ttl`,
+        or with the key that made it. With no `ttl`, one key always gets the same token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -35,8 +35,8 @@ class AccessServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> AccessServiceAsyncStub: ...
     CreateAccessToken: _grpc.UnaryUnaryMultiCallable[_access_pb2.CreateAccessTokenRequest, _access_pb2.AccessToken]
-    """Makes a token that opens one thing. It is not stored, and cannot be revoked: it ends with that
-    thing, or with its `ttl`. With no `ttl`, the same request always gives the same token.
+    """Makes a token that opens one thing. It is not stored, and ends with that thing, with its `ttl`,
+    or with the key that made it. With no `ttl`, one key always gets the same token.
     """
     RedeemSignature: _grpc.UnaryUnaryMultiCallable[_access_pb2.RedeemSignatureRequest, _access_pb2.AccessToken]
     """Trades a signature for a token that reads or writes one file, for a minute. It needs no key."""
@@ -49,8 +49,8 @@ class AccessServiceAsyncStub(AccessServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateAccessToken: _aio.UnaryUnaryMultiCallable[_access_pb2.CreateAccessTokenRequest, _access_pb2.AccessToken]  # type: ignore[assignment]
-    """Makes a token that opens one thing. It is not stored, and cannot be revoked: it ends with that
-    thing, or with its `ttl`. With no `ttl`, the same request always gives the same token.
+    """Makes a token that opens one thing. It is not stored, and ends with that thing, with its `ttl`,
+    or with the key that made it. With no `ttl`, one key always gets the same token.
     """
     RedeemSignature: _aio.UnaryUnaryMultiCallable[_access_pb2.RedeemSignatureRequest, _access_pb2.AccessToken]  # type: ignore[assignment]
     """Trades a signature for a token that reads or writes one file, for a minute. It needs no key."""
@@ -66,8 +66,8 @@ class AccessServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _access_pb2.CreateAccessTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_access_pb2.AccessToken, _abc.Awaitable[_access_pb2.AccessToken]]:
-        """Makes a token that opens one thing. It is not stored, and cannot be revoked: it ends with that
-        thing, or with its `ttl`. With no `ttl`, the same request always gives the same token.
+        """Makes a token that opens one thing. It is not stored, and ends with that thing, with its `ttl`,
+        or with the key that made it. With no `ttl`, one key always gets the same token.
         """
 
     @_abc_1.abstractmethod

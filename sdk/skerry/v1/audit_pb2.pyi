@@ -52,6 +52,8 @@ class AuditRecord(_message.Message):
         """The organisation's secrets were encrypted under a new master key."""
         KIND_RECORDS_LOST: AuditRecord._Kind.ValueType  # 8
         """`count` records of a sandbox were dropped, because its node had no room to hold them."""
+        KIND_CALL: AuditRecord._Kind.ValueType  # 9
+        """A key, or a token that it made, was used to change something or to start a command."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper):
         """What happened."""
@@ -74,6 +76,8 @@ class AuditRecord(_message.Message):
     """The organisation's secrets were encrypted under a new master key."""
     KIND_RECORDS_LOST: AuditRecord.Kind.ValueType  # 8
     """`count` records of a sandbox were dropped, because its node had no room to hold them."""
+    KIND_CALL: AuditRecord.Kind.ValueType  # 9
+    """A key, or a token that it made, was used to change something or to start a command."""
 
     SEQUENCE_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
@@ -89,6 +93,7 @@ class AuditRecord(_message.Message):
     SECRET_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Grows with each record that is stored."""
     kind: Global___AuditRecord.Kind.ValueType
@@ -104,7 +109,7 @@ class AuditRecord(_message.Message):
     port: _builtins.int
     """Its port, or 0 for a lookup."""
     method: _builtins.str
-    """The HTTP method, or the type of a lookup."""
+    """The HTTP method, the type of a lookup, or the method that was called."""
     path: _builtins.str
     """The start of the HTTP path."""
     rule: _builtins.str
@@ -112,9 +117,11 @@ class AuditRecord(_message.Message):
     secret: _builtins.str
     """The secret's name."""
     detail: _builtins.str
-    """Why it was refused, or what was changed."""
+    """Why it was refused, or what was changed or asked for."""
     key: _builtins.str
     """The id of the API key that made a change."""
+    outcome: _builtins.str
+    """How a call ended: `OK`, its error's reason, `CANCELLED`, or `UNKNOWN` if the API stopped first."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When it first happened, by the clock of the machine where it did."""
@@ -136,10 +143,11 @@ class AuditRecord(_message.Message):
         secret: _builtins.str = ...,
         detail: _builtins.str = ...,
         key: _builtins.str = ...,
+        outcome: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "detail", b"detail", "host", b"host", "key", b"key", "kind", b"kind", "method", b"method", "path", b"path", "port", b"port", "protocol", b"protocol", "rule", b"rule", "sandbox", b"sandbox", "secret", b"secret", "sequence", b"sequence", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "detail", b"detail", "host", b"host", "key", b"key", "kind", b"kind", "method", b"method", "outcome", b"outcome", "path", b"path", "port", b"port", "protocol", b"protocol", "rule", b"rule", "sandbox", b"sandbox", "secret", b"secret", "sequence", b"sequence", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -156,12 +164,20 @@ class AuditFilter(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    PROJECT_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
     """A sandbox's id or name. By id, it works after the sandbox is deleted."""
     host: _builtins.str
     """A name or address."""
     secret: _builtins.str
     """A secret's name."""
+    key: _builtins.str
+    """A key's id."""
+    project: _builtins.str
+    """Another project than the caller's, for an admin or an operator. By id, it works after the
+    project is deleted.
+    """
     @_builtins.property
     def kinds(self) -> _containers.RepeatedScalarFieldContainer[Global___AuditRecord.Kind.ValueType]:
         """Any of these."""
@@ -178,10 +194,12 @@ class AuditFilter(_message.Message):
         host: _builtins.str = ...,
         secret: _builtins.str = ...,
         since: _timestamp_pb2.Timestamp | None = ...,
+        key: _builtins.str = ...,
+        project: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "kinds", b"kinds", "sandbox", b"sandbox", "secret", b"secret", "since", b"since"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "key", b"key", "kinds", b"kinds", "project", b"project", "sandbox", b"sandbox", "secret", b"secret", "since", b"since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

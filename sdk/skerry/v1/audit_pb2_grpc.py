@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AuditServiceStub:
-    """What the project's sandboxes reached or were refused, and what was done with its secrets.
+    """What was done with the project's keys and secrets, and what its sandboxes reached or were refused.
     """
 
     def __init__(self, channel):
@@ -48,7 +48,7 @@ class AuditServiceStub:
 
 
 class AuditServiceServicer:
-    """What the project's sandboxes reached or were refused, and what was done with its secrets.
+    """What was done with the project's keys and secrets, and what its sandboxes reached or were refused.
     """
 
     def ListAuditRecords(self, request, context):
@@ -87,7 +87,7 @@ def add_AuditServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AuditService:
-    """What the project's sandboxes reached or were refused, and what was done with its secrets.
+    """What was done with the project's keys and secrets, and what its sandboxes reached or were refused.
     """
 
     @staticmethod

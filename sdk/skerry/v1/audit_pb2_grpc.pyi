@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AuditServiceStub:
-    """What the project's sandboxes reached or were refused, and what was done with its secrets."""
+    """What was done with the project's keys and secrets, and what its sandboxes reached or were refused."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -40,7 +40,7 @@ class AuditServiceStub:
 
 @_typing.type_check_only
 class AuditServiceAsyncStub(AuditServiceStub):
-    """What the project's sandboxes reached or were refused, and what was done with its secrets."""
+    """What was done with the project's keys and secrets, and what its sandboxes reached or were refused."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListAuditRecords: _aio.UnaryUnaryMultiCallable[_audit_pb2.ListAuditRecordsRequest, _audit_pb2.ListAuditRecordsResponse]  # type: ignore[assignment]
@@ -49,7 +49,7 @@ class AuditServiceAsyncStub(AuditServiceStub):
     """Streams records as they are stored, oldest first, until the caller leaves."""
 
 class AuditServiceServicer(metaclass=_abc_1.ABCMeta):
-    """What the project's sandboxes reached or were refused, and what was done with its secrets."""
+    """What was done with the project's keys and secrets, and what its sandboxes reached or were refused."""
 
     @_abc_1.abstractmethod
     def ListAuditRecords(

@@ -223,7 +223,7 @@ class Sandbox(_message.Message):
 
     @_builtins.property
     def policy(self) -> Global___Policy:
-        """What it may reach. The default is nothing."""
+        """What it may reach, within its project's ceiling. The default is the project's, or else nothing."""
 
     @_builtins.property
     def secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -642,10 +642,13 @@ class CreateSandboxRequest(_message.Message):
     SANDBOX_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     COLD_BOOT_FIELD_NUMBER: _builtins.int
+    PREFER_EGRESS_DEFAULT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Optional. A repeat with the same value returns the same sandbox, unless the first call failed."""
     cold_boot: _builtins.bool
     """Boots from the checkpoint's disk and leaves its memory. Other vCPUs or memory need this."""
+    prefer_egress_default: _builtins.bool
+    """If the project has an egress default, that replaces the policy's `allow` and `deny`."""
     @_builtins.property
     def sandbox(self) -> Global___Sandbox:
         """The sandbox to create. Every field has a default, and output-only fields are ignored."""
@@ -656,10 +659,11 @@ class CreateSandboxRequest(_message.Message):
         sandbox: Global___Sandbox | None = ...,
         request_id: _builtins.str = ...,
         cold_boot: _builtins.bool = ...,
+        prefer_egress_default: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold_boot", b"cold_boot", "request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cold_boot", b"cold_boot", "prefer_egress_default", b"prefer_egress_default", "request_id", b"request_id", "sandbox", b"sandbox"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -36,7 +36,7 @@ class Secret(_message.Message):
         SCOPE_UNSPECIFIED: Secret._Scope.ValueType  # 0
         """In a request: the sandbox's if one is named, and otherwise the project's."""
         SCOPE_ORGANISATION: Secret._Scope.ValueType  # 1
-        """Any sandbox in the organisation that attaches it."""
+        """Any sandbox in the organisation that attaches it. Only an admin can set or delete one."""
         SCOPE_PROJECT: Secret._Scope.ValueType  # 2
         """Any sandbox in the project that attaches it."""
         SCOPE_SANDBOX: Secret._Scope.ValueType  # 3
@@ -48,7 +48,7 @@ class Secret(_message.Message):
     SCOPE_UNSPECIFIED: Secret.Scope.ValueType  # 0
     """In a request: the sandbox's if one is named, and otherwise the project's."""
     SCOPE_ORGANISATION: Secret.Scope.ValueType  # 1
-    """Any sandbox in the organisation that attaches it."""
+    """Any sandbox in the organisation that attaches it. Only an admin can set or delete one."""
     SCOPE_PROJECT: Secret.Scope.ValueType  # 2
     """Any sandbox in the project that attaches it."""
     SCOPE_SANDBOX: Secret.Scope.ValueType  # 3

@@ -571,7 +571,9 @@ class CreateBuildRequest(_message.Message):
 
     @_builtins.property
     def policy(self) -> _sandbox_pb2.Policy:
-        """What the steps may reach. The default is nothing. Sandboxes do not inherit it."""
+        """What the steps may reach. The default is the project's, or else nothing. Sandboxes do not
+        inherit it.
+        """
 
     @_builtins.property
     def secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

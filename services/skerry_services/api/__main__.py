@@ -22,10 +22,15 @@ from skerry_services.api import (
     cluster_servicer,
     event_servicer,
     http,
+    key_servicer,
     node_servicer,
+    open_calls,
+    organisation_servicer,
     preview_servicer,
     previews,
+    project_servicer,
     template_servicer,
+    usage_servicer,
     volume_servicer,
 )
 from skerry_services.api.audit_servicer import AuditServicer
@@ -60,6 +65,10 @@ def register(parts: Parts, server: grpc.aio.Server) -> None:
         access_servicer,
         cluster_servicer,
         node_servicer,
+        organisation_servicer,
+        project_servicer,
+        key_servicer,
+        usage_servicer,
     ):
         module.register(parts, server)
     server.add_generic_rpc_handlers(
@@ -83,6 +92,7 @@ async def main(service: serving.Service) -> None:
     )
     relay = Relay(database, intents, own)
     parts = Parts(service, database, intents, relay, TokenKey(credential), credential)
+    open_calls.attend(parts)
 
     parts.own_address = await service.listen_publicly(
         settings.api_listen,

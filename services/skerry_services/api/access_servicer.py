@@ -17,7 +17,7 @@ from skerry_services.api.parts import Parts
 from skerry_services.api.tokens import Grant, Kind
 from skerry_store import routes, volumes
 
-_MAX_SANDBOXES_TRIED = 10_000
+_MAX_TOKENS_TRIED = 10_000
 _TRIED_AT_ONCE = 100
 _REDEEMED_SECONDS = 60
 
@@ -41,11 +41,12 @@ class AccessServicer(access_pb2_grpc.AccessServiceServicer):
         expiry = int(time.time()) + seconds if request.HasField("ttl") else 0
         if kind == Kind.UPLOAD:
             uploading.check_alias(named)
-            grant = Grant(project_id, kind, expiry, named)
+            subject = project_id
         elif kind == Kind.VOLUME:
-            grant = Grant((await volumes.find(self._database, project_id, named)).id, kind, expiry)
+            subject = (await volumes.find(self._database, project_id, named)).id
         else:
-            grant = Grant((await requests.find_sandbox(self._database, named)).id, kind, expiry)
+            subject = (await requests.find_sandbox(self._database, named)).id
+        grant = Grant(subject, kind, auth.key_id(), expiry, named if kind == Kind.UPLOAD else "")
         return pb.AccessToken(token=tokens.sign(await self._key.get(), grant))
 
     async def RedeemSignature(
@@ -54,13 +55,14 @@ class AccessServicer(access_pb2_grpc.AccessServiceServicer):
         check_text("path", request.path, limits.MAX_PATH_LENGTH)
         check_text("user", request.user, limits.MAX_USER_LENGTH)
         key = await self._key.get()
-        if not (id := await self._signer(key, request)):
+        if not (signer := await self._signer(key, request)):
             raise UnauthenticatedError("the signature is not valid here", "SIGNATURE_INVALID")
         now = int(time.time())
         if request.HasField("expire_time") and request.expire_time.seconds < now:
             raise UnauthenticatedError("the signature has expired", "SIGNATURE_EXPIRED")
         kind = Kind.WRITE if request.write else Kind.READ
-        grant = Grant(id, kind, now + _REDEEMED_SECONDS, request.path, request.user)
+        id, key_id = signer
+        grant = Grant(id, kind, key_id, now + _REDEEMED_SECONDS, request.path, request.user)
         return pb.AccessToken(token=tokens.sign(key, grant))
 
     async def GetIngress(self, request: pb.GetIngressRequest, context: Context) -> Ingress:
@@ -69,17 +71,19 @@ class AccessServicer(access_pb2_grpc.AccessServiceServicer):
             **(await requests.find_sandbox(self._database, request.sandbox)).spec.ingress
         )
 
-    async def _signer(self, key: bytes, request: pb.RedeemSignatureRequest) -> str | None:
+    async def _signer(
+        self, key: bytes, request: pb.RedeemSignatureRequest
+    ) -> tuple[str, str] | None:
+        """The ids of the sandbox and the key whose token has signed."""
         # With a colon in the user, the signed text could be parted in another way than was meant.
         if ":" in request.user or len(request.signature) != 32:
             return None
-        if request.sandbox:
-            candidates = [request.sandbox] * ids.has_form(ids.SANDBOX_PREFIX, request.sandbox)
-        else:
-            candidates = await routes.latest_sandboxes(self._database, _MAX_SANDBOXES_TRIED)
-        for tried, id in enumerate(candidates, start=1):
-            if tokens.is_signed_for(key, id, request):
-                return id
+        if request.sandbox and not ids.has_form(ids.SANDBOX_PREFIX, request.sandbox):
+            return None
+        candidates = await routes.token_makers(self._database, request.sandbox, _MAX_TOKENS_TRIED)
+        for tried, candidate in enumerate(candidates, start=1):
+            if tokens.is_signed_for(key, *candidate, request):
+                return candidate
             if tried % _TRIED_AT_ONCE == 0:
                 await asyncio.sleep(0)
         return None

@@ -1,7 +1,8 @@
 """Who is calling. The server runs `authenticate` before every method.
 
-An API key opens its project. Any other caller may use only the methods listed here, and has no
-`caller()` until the method has had `admit` compare its request with what that caller was granted.
+An API key opens its project, as far as its role goes. Any other caller may use only the methods
+listed here, and has no `caller()` until the method has had `admit` compare its request with what
+that caller was granted.
 """
 
 import time
@@ -9,15 +10,22 @@ from contextvars import ContextVar
 from typing import Any
 
 from skerry._services import METHODS
-from skerry.errors import NotFoundError, PermissionDeniedError, UnauthenticatedError
+from skerry.errors import (
+    RATE_LIMITED,
+    NotFoundError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnauthenticatedError,
+)
+from skerry.v1.key_pb2 import Key
 from skerry.v1.sandbox_pb2 import Ingress
 from skerry_common import ids, telemetry
 from skerry_common.interceptor import Context
 from skerry_services.api import roles, tokens
 from skerry_services.api.tokens import Grant, Kind, TokenKey
-from skerry_store import keys, routes
+from skerry_store import keys, projects, routes
 from skerry_store.database import Database
-from skerry_store.keys import Caller
+from skerry_store.keys import Bearer, Caller
 
 
 def _methods_of(*services: str) -> set[str]:
@@ -39,6 +47,7 @@ _OPENED_BY = {
 }
 
 _caller: ContextVar[Caller] = ContextVar("caller")
+_bearer: ContextVar[Bearer] = ContextVar("bearer")
 _key: ContextVar[str] = ContextVar("key", default="")
 _grant: ContextVar[Grant | None] = ContextVar("grant", default=None)
 
@@ -54,17 +63,34 @@ async def authenticate(
             if name not in _OPENED_BY[None]:
                 raise _no_key()
         elif "." in key:
-            _grant.set(_checked(tokens.read(await token_key.get(), key), name))
-        elif found := await keys.authenticate(database, key):
-            roles.check_method(found[1], name)
-            _caller.set(found[0])
-            _key.set(key)
+            grant = _checked(tokens.read(await token_key.get(), key), name)
+            await _let_in(database, await keys.bearer_with_id(database, grant.key_id), name)
+            _grant.set(grant)
         else:
-            raise UnauthenticatedError(
-                "the API key is not valid here; correct or unset SKERRY_API_KEY, or get one from "
-                "`sudo skerry env`",
-                "API_KEY_INVALID",
-            )
+            found = await _let_in(database, await keys.bearer_of(database, key), name)
+            _caller.set(found.caller)
+            _key.set(key)
+
+
+async def _let_in(database: Database, found: Bearer | None, method: str) -> Bearer:
+    if found is None:
+        raise UnauthenticatedError(
+            "the API key is not valid here; correct or unset SKERRY_API_KEY, or get one from "
+            "`sudo skerry env`",
+            "API_KEY_INVALID",
+        )
+    if found.state != Key.STATE_ACTIVE:
+        raise ended(found.id, found.state)
+    roles.check_method(found.role, method)
+    rate = found.requests_per_second
+    if rate and not await projects.count_request(database, found.project_id, rate):
+        raise ResourceExhaustedError(
+            f"the project's quota of requests_per_second is {rate}; slow down, or ask the operator "
+            "for more",
+            RATE_LIMITED,
+        )
+    _bearer.set(found)
+    return found
 
 
 async def admit(database: Database, request: Any) -> None:
@@ -96,6 +122,27 @@ async def admit(database: Database, request: Any) -> None:
 
 def caller() -> Caller:
     return _caller.get()
+
+
+def bearer() -> Bearer:
+    """The caller's key, or the one that made its token."""
+    return _bearer.get()
+
+
+def key_id() -> str:
+    """That key's id, or nothing if the caller has neither."""
+    found = _bearer.get(None)
+    return found.id if found else ""
+
+
+def ended(id: str, state: int) -> UnauthenticatedError:
+    what, reason = (
+        ("has expired", "EXPIRED") if state == Key.STATE_EXPIRED else ("was revoked", "REVOKED")
+    )
+    return UnauthenticatedError(
+        f"the API key {id} {what}, and its tokens with it; ask an admin for a new one",
+        f"API_KEY_{reason}",
+    )
 
 
 def has_key() -> bool:

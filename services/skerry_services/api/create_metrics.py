@@ -11,8 +11,8 @@ from skerry_common import metrics
 
 # A span's name may come from a node, so no other becomes an attribute.
 PHASES = (
-    *("authenticate", "record", "place", "claim", "template", "fetch", "network", "disk"),
-    *("volume", "queue", "policy", "vmm_start", "boot", "restore", "wake"),
+    *("authenticate", "audit", "record", "place", "claim", "template", "fetch", "network"),
+    *("disk", "volume", "queue", "policy", "vmm_start", "boot", "restore", "wake"),
 )
 _CALLERS_FAULTS = ("INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION")
 # From half a millisecond to 93 s, each 1.41 times the last, so a quantile is within that factor.

@@ -1,6 +1,7 @@
 """From a sandbox's row to its message."""
 
 from skerry.v1 import sandbox_pb2 as pb
+from skerry.v1.role_pb2 import ROLE_MEMBER
 from skerry_services.api import timing
 from skerry_store.sandboxes import Sandbox
 
@@ -34,6 +35,16 @@ def to_message(sandbox: Sandbox) -> pb.Sandbox:
     message.state_time.FromDatetime(sandbox.state_time)
     if sandbox.deadline_time:
         message.deadline.time.FromDatetime(sandbox.deadline_time)
+    return message
+
+
+def for_role(message: pb.Sandbox, role: int) -> pb.Sandbox:
+    """A viewer is shown the names of variables, headers and notes, whose values may be secret."""
+    if role < ROLE_MEMBER:
+        for values in (message.env, message.annotations):
+            values.update(dict.fromkeys(values, ""))
+        for rule in message.policy.headers:
+            rule.value = ""
     return message
 
 

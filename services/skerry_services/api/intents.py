@@ -20,6 +20,7 @@ from skerry.internal.v1.controller_pb2 import (
 from skerry.v1.audit_pb2 import AuditRecord
 from skerry_common import headers, ids
 from skerry_common.calling import Request, Response, call
+from skerry_common.tasks import all_settled
 from skerry_common.validation import check_request_id
 from skerry_store import (
     alarms,
@@ -44,6 +45,8 @@ if TYPE_CHECKING:
 
     from skerry.internal.v1.controller_pb2_grpc import ControllerServiceAsyncStub
 
+_APPLIED_AT_ONCE = 16
+
 
 @dataclass
 class Change:
@@ -67,14 +70,16 @@ class Intents:
         _check_header_rules(spec)
         slot = await self._ask_for_slot(spec, heads)
         while True:
-            if id := await self._insert(caller, spec, heads, request_id, slot):
-                return id, True
+            try:
+                if id := await self._insert(caller, spec, heads, request_id, slot):
+                    return id, True
+            except errors.ResourceExhaustedError:
+                await self._decline(slot)
+                raise
             earlier = await sandboxes.created_by(self._database, caller, request_id)
             namesake = spec.name and await sandboxes.find(self._database, caller, spec.name)
-            if slot and (earlier or namesake):
-                await self._mention(
-                    self._controller.DeclineSlot, DeclineSlotRequest(slot_id=slot.slot_id)
-                )
+            if earlier or namesake:
+                await self._decline(slot)
             if earlier:
                 # What it was created with is not kept through an update or a reboot.
                 is_as_created = earlier.egress_version == 1 and earlier.generation <= 1
@@ -212,6 +217,29 @@ class Intents:
                 error.reason,
             ) from None
 
+    async def apply_bounds(self, project_id: str) -> None:
+        """After a change of its ceiling or its internal ranges has been committed.
+
+        The commit marked its sandboxes too, but could not see one that was being created just then.
+        """
+        awake = iter(await sandboxes.mark_bounds_changed(self._database, project_id))
+        behind: list[errors.SkerryError] = []
+
+        async def apply() -> None:
+            for id in awake:
+                try:
+                    await self._reconcile(id)
+                except errors.SkerryError as error:
+                    behind.append(error)
+
+        await all_settled(*(apply() for _ in range(_APPLIED_AT_ONCE)))
+        if behind:
+            raise errors.UnavailableError(
+                f"the change is recorded, but not yet in force for {len(behind)} of the project's "
+                f"sandboxes: {behind[0]}",
+                behind[0].reason,
+            )
+
     async def delete(self, sandbox: Sandbox, request_id: str) -> None:
         if sandbox.state == State.DELETED:
             return
@@ -254,6 +282,11 @@ class Intents:
             if offer and ids.has_form(sandboxes.ID_PREFIX, offer.slot_id):
                 return offer
         return None
+
+    async def _decline(self, slot: OfferSlotResponse | None) -> None:
+        if slot:
+            request = DeclineSlotRequest(slot_id=slot.slot_id)
+            await self._mention(self._controller.DeclineSlot, request)
 
     async def _mention(
         self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request

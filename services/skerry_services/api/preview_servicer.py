@@ -13,7 +13,7 @@ from skerry_common import ids
 from skerry_common.interceptor import Context
 from skerry_common.validation import check_range, check_request_id
 from skerry_services.api import requests
-from skerry_services.api.auth import callers_key
+from skerry_services.api.auth import callers_key, key_id
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
 from skerry_services.api.previews.links import TOKEN_PARAMETER, TOKEN_PREFIX, Origins
@@ -54,7 +54,9 @@ class PreviewServicer(preview_pb2_grpc.PreviewServiceServicer):
             if preview is None:
                 id, ttl = ids.new(previews.ID_PREFIX), timedelta(seconds=seconds)
                 preview = await previews.insert(
-                    transaction, id, sandbox.id, asked.port, _token(id), ttl, request.request_id
+                    *(transaction, id, sandbox.id, asked.port, _token(id), ttl),
+                    request.request_id,
+                    key_id(),
                 )
         token = _token(preview.id)
         if (preview.port, preview.digest) != (asked.port, previews.digest(token)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import Any
 
 from skerry import limits
@@ -10,6 +10,7 @@ from skerry._messages import enum_name
 from skerry.errors import InvalidArgumentError, NotFoundError, quoted
 from skerry.ports import MAX_PORT
 from skerry.v1 import sandbox_pb2
+from skerry.v1.project_pb2 import Rules
 from skerry_common import headers, ids, logs, rules
 from skerry_common.validation import (
     NAME,
@@ -68,8 +69,7 @@ def to_chosen(
     chosen: dict[str, Any] = {}
     if "policy" in fields:
         policy = sandbox.policy
-        for name, use in (("allow", rules.Use.ALLOW), ("deny", rules.Use.DENY)):
-            chosen[name] = [rule.text for rule in rules.parse(getattr(policy, name), use, profiles)]
+        chosen |= to_rules(policy, profiles)
         chosen |= {"headers": _to_headers(policy.headers), "reset_refused": policy.reset_refused}
     if "secrets" in fields:
         chosen["secrets"] = to_secret_names(sandbox.secrets)
@@ -81,6 +81,20 @@ def to_chosen(
     if "ingress" in fields:
         chosen["ingress"] = _to_ingress(sandbox.ingress)
     return chosen
+
+
+def to_rules(asked: sandbox_pb2.Policy | Rules, profiles: Profiles) -> dict[str, list[str]]:
+    return {
+        name: [rule.text for rule in rules.parse(getattr(asked, name), use, profiles)]
+        for name, use in (("allow", rules.Use.ALLOW), ("deny", rules.Use.DENY))
+    }
+
+
+def to_time(request: Any, field: str) -> datetime | None:
+    try:
+        return getattr(request, field).ToDatetime(UTC) if request.HasField(field) else None
+    except ValueError:
+        raise InvalidArgumentError(f"{field} is not a time") from None
 
 
 def _to_headers(listed: Sequence[sandbox_pb2.HeaderRule]) -> list[dict[str, str]]:
@@ -136,10 +150,7 @@ def to_filter(request: sandbox_pb2.ListSandboxesRequest) -> sandboxes.Filter:
     known = sandbox_pb2.Sandbox.State
     if unknown := set(request.states).difference(known.values()):
         raise InvalidArgumentError(f"states cannot hold {min(unknown)}")
-    try:
-        since = request.created_since.ToDatetime(UTC) if request.HasField("created_since") else None
-    except ValueError:
-        raise InvalidArgumentError("created_since is not a time") from None
+    since = to_time(request, "created_since")
     states = sorted({enum_name(known, state) for state in request.states})
     labels = dict(sorted(request.labels.items()))
     return sandboxes.Filter(labels, states, request.source, since, request.oldest_first)

@@ -7,11 +7,12 @@ from skerry.internal.v1 import credential_pb2
 from skerry.v1 import secret_pb2 as pb
 from skerry.v1 import secret_pb2_grpc
 from skerry.v1.audit_pb2 import AuditRecord
+from skerry.v1.role_pb2 import ROLE_ADMIN
 from skerry_common.calling import call
 from skerry_common.interceptor import Context
 from skerry_common.validation import check_request_id
-from skerry_services.api import requests
-from skerry_services.api.auth import caller
+from skerry_services.api import requests, roles
+from skerry_services.api.auth import bearer, caller
 from skerry_services.api.intents import Intents
 from skerry_services.api.paging import Page
 from skerry_store import audit, receipts, secrets
@@ -95,6 +96,8 @@ class SecretServicer(secret_pb2_grpc.SecretServiceServicer):
             raise InvalidArgumentError(
                 "scope and sandbox disagree; name a sandbox with its own scope, and only then"
             )
+        if scope == Scope.SCOPE_ORGANISATION:
+            roles.check(bearer().role, ROLE_ADMIN, "a change to the organisation's secrets")
         name = requests.secret_name(name)
         id = (await requests.find_sandbox(self._database, sandbox)).id if sandbox else ""
         return Place.of(caller(), scope, id, name)

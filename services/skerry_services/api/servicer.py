@@ -17,10 +17,10 @@ from skerry_common.calling import call
 from skerry_common.interceptor import Context
 from skerry_common.tasks import all_settled, in_background
 from skerry_common.validation import check_range, check_request_id
-from skerry_services.api import create_metrics, keepers, mounts, requests, timing
-from skerry_services.api.auth import admit, caller, has_key
+from skerry_services.api import create_metrics, egress, keepers, mounts, requests, timing
+from skerry_services.api.auth import admit, bearer, caller, has_key
 from skerry_services.api.builds import sources, starting
-from skerry_services.api.describing import for_a_token, to_message
+from skerry_services.api.describing import for_a_token, for_role, to_message
 from skerry_services.api.intents import Change
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
@@ -43,7 +43,10 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         self._saving_traces: dict[str, asyncio.Task[None]] = {}
 
     async def CreateSandbox(self, request: pb.CreateSandboxRequest, context: Context) -> pb.Sandbox:
+        if request.prefer_egress_default or not request.sandbox.HasField("policy"):
+            egress.fall_back_on_default(request.sandbox.policy)
         spec = requests.to_spec(request.sandbox, self._profiles)
+        egress.check_ceiling(spec.allow)
         check_request_id(request.request_id)
         heads, template = Heads(), None
         if request.sandbox.checkpoint:
@@ -72,7 +75,7 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
     async def GetSandbox(self, request: pb.GetSandboxRequest, context: Context) -> pb.Sandbox:
         await admit(self._database, request)
         message = to_message(await self._find(request.sandbox))
-        return message if has_key() else for_a_token(message)
+        return for_role(message, bearer().role) if has_key() else for_a_token(message)
 
     async def ListSandboxes(
         self, request: pb.ListSandboxesRequest, context: Context
@@ -80,7 +83,9 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         wanted = requests.to_filter(request)
         page = Page(request.page_size, request.page_token, (caller().project_id, wanted))
         found = await sandboxes.page(self._database, caller(), wanted, page.after, page.fetch)
-        items, token = page.cut([to_message(each) for each in found], lambda item: item.id)
+        items, token = page.cut(
+            [for_role(to_message(each), bearer().role) for each in found], lambda item: item.id
+        )
         return pb.ListSandboxesResponse(sandboxes=items, next_page_token=token)
 
     async def UpdateSandbox(self, request: pb.UpdateSandboxRequest, context: Context) -> pb.Sandbox:
@@ -101,6 +106,7 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         for name in fields.intersection(_TIMERS):
             change.timers |= timing.to_timers(getattr(asked, name))
         sandbox = await self._find(asked.id)
+        egress.check_ceiling(change.chosen.get("allow", ()), but_for=sandbox.spec.allow)
         return to_message(await self._intents.update(caller(), sandbox, change, request.request_id))
 
     async def SetSandboxDeadline(

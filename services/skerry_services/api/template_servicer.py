@@ -10,6 +10,7 @@ from skerry.v1 import template_pb2_grpc
 from skerry_common.calling import ACCEPTED
 from skerry_common.interceptor import Context, ends_with_caller
 from skerry_common.validation import check_request_id, check_text
+from skerry_services.api import egress
 from skerry_services.api.auth import admit, caller
 from skerry_services.api.builds import catalogue, order, sources, uploading
 from skerry_services.api.builds.runner import Runner, check_tag_count
@@ -89,7 +90,10 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
             may_join = {field.name for field, _ in request.ListFields()} <= {"name", "request_id"}
             asked, request = request, await catalogue.recipe(self._parts.own_address, request.name)
             request.MergeFrom(asked)
+        if not request.HasField("policy"):
+            egress.fall_back_on_default(request.policy)
         checked = order.to_order(request, profiles)
+        egress.check_ceiling(checked.spec.allow)
         if request.validate_only:
             return pb.Build(name=request.name)
         needed = {request.context_upload, request.image_upload, *request.named_contexts.values()}

@@ -30,6 +30,8 @@ class Grant:
     # The id of a sandbox, a volume or a project.
     subject: str
     kind: Kind
+    # Of the key that made it, and that it ends with.
+    key_id: str
     # In seconds since 1970, or 0 for never.
     expiry: int = 0
     # An upload's alias, or a file's path.
@@ -53,7 +55,7 @@ class TokenKey:
 
 def sign(key: bytes, grant: Grant) -> str:
     details = [grant.expiry, grant.name, grant.user]
-    text = f"{grant.subject}.{grant.kind}"
+    text = f"{grant.subject}.{grant.kind}.{grant.key_id}"
     if any(details):
         text += "." + base64.urlsafe_b64encode(json.dumps(details).encode()).decode().rstrip("=")
     return f"{text}.{_seal(key, text)}"
@@ -63,14 +65,16 @@ def read(key: bytes, token: str) -> Grant | None:
     text, _, seal = token.rpartition(".")
     if not hmac.compare_digest(seal.encode(), _seal(key, text).encode()):
         return None
-    subject, kind, *details = text.split(".")
+    subject, kind, key_id, *details = text.split(".")
     rest = json.loads(base64.urlsafe_b64decode(f"{details[0]}==")) if details else ()
-    return Grant(subject, Kind(kind), *rest)
+    return Grant(subject, Kind(kind), key_id, *rest)
 
 
-def is_signed_for(key: bytes, sandbox_id: str, request: RedeemSignatureRequest) -> bool:
+def is_signed_for(
+    key: bytes, sandbox_id: str, key_id: str, request: RedeemSignatureRequest
+) -> bool:
     parts = [request.path, "write" if request.write else "read", request.user]
-    parts.append(sign(key, Grant(sandbox_id, Kind.SANDBOX)))
+    parts.append(sign(key, Grant(sandbox_id, Kind.SANDBOX, key_id)))
     if request.HasField("expire_time"):
         parts.append(str(request.expire_time.seconds))
     return hmac.compare_digest(hashlib.sha256(":".join(parts).encode()).digest(), request.signature)

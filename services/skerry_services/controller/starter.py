@@ -12,6 +12,7 @@ from skerry.errors import ResourceExhaustedError, SkerryError
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry.internal.v1.common_pb2 import Shape
 from skerry.internal.v1.gateway_pb2 import Egress
+from skerry.v1.project_pb2 import Rules
 from skerry_common import headers
 from skerry_services.controller import placement
 from skerry_services.controller.fleet import Fleet, Session
@@ -134,6 +135,8 @@ class Starter:
         egress = Egress(
             version=sandbox.egress_version,
             policy=spec.policy,
+            ceiling=None if sandbox.egress_ceiling is None else Rules(**sandbox.egress_ceiling),
+            internal_ranges=sandbox.internal_ranges,
             needs_lease=spec.restore_if_lost,
             secrets=dict.fromkeys([*spec.secrets, *(secret.place.name for secret in granted)]),
         )

@@ -95,6 +95,8 @@ class Steps:
         if sandbox.state != State.PAUSED:
             heads = Heads(sandbox.memory_snapshot, sandbox.disk_snapshot)
             return await self._replace(sandbox.spec, heads)
+        # Its node may have been away when its policy or its project's ceiling was lowered.
+        await self._starter.update(sandbox)
         await self._send(pb.Command(unpause=pb.UnpauseSandbox(sandbox_id=sandbox.id)))
         if sandbox.egress_version > 1:
             # While it was paused, its guest could not be given the placeholders of new secrets.
@@ -239,11 +241,19 @@ class Steps:
                 await self._starter.fetch(likely, heads.disk_snapshot)
             session = await self._choose(sandbox, spec, heads)
             session.reserve(sandbox.id, spec.memory_mib)
-            async with self._database.transaction() as transaction:
-                await self._claim(transaction, was_suspended)
-                await sandboxes.mark_resuming(
-                    transaction, sandbox, session.node.name, session.node.vmm
-                )
+            try:
+                async with self._database.transaction() as transaction:
+                    await self._claim(transaction, was_suspended)
+                    await sandboxes.mark_resuming(
+                        transaction, sandbox, spec, session.node.name, session.node.vmm
+                    )
+            except errors.ResourceExhaustedError:
+                # Its project's quota has no room for that, so it keeps the VM that it has, if any.
+                if sandbox.state in HAS_VM:
+                    session.reserve(sandbox.id, sandbox.spec.memory_mib)
+                else:
+                    session.release(sandbox.id)
+                raise
             sandbox = await sandboxes.get(self._database, sandbox.id)
             if sandbox.state != State.RESUMING:
                 session.release(sandbox.id)

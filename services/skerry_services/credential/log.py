@@ -11,7 +11,7 @@ from skerry.v1.audit_pb2 import AuditRecord
 from skerry_store import audit, receipts, secrets
 from skerry_store.database import Database
 
-# A node cannot write a record that says that the control side did something.
+# A node cannot write a record that says that the control side did something, or push one out.
 _FROM_NODES = (
     *(AuditRecord.KIND_ALLOW, AuditRecord.KIND_DENY),
     *(AuditRecord.KIND_SECRET_USE, AuditRecord.KIND_RECORDS_LOST),

@@ -23,28 +23,29 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
+from skerry.v1 import project_pb2 as skerry_dot_v1_dot_project__pb2
 from skerry.v1 import sandbox_pb2 as skerry_dot_v1_dot_sandbox__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n skerry/internal/v1/gateway.proto\x12\x12skerry.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x17skerry/v1/sandbox.proto\"b\n\x06\x45gress\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12!\n\x06policy\x18\x02 \x01(\x0b\x32\x11.skerry.v1.Policy\x12\x0f\n\x07secrets\x18\x03 \x03(\t\x12\x13\n\x0bneeds_lease\x18\n \x01(\x08\"\x15\n\x13GetAuthorityRequest\"\x19\n\tAuthority\x12\x0c\n\x04root\x18\x01 \x01(\t\"R\n\x10SetEgressRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12*\n\x06\x65gress\x18\x02 \x01(\x0b\x32\x1a.skerry.internal.v1.Egress\"*\n\x16\x45xtendNodeLeaseRequest\x12\x10\n\x08\x65nd_time\x18\x01 \x01(\x01\")\n\x13\x44\x65leteEgressRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t2\xdb\x02\n\x0eGatewayService\x12V\n\x0cGetAuthority\x12\'.skerry.internal.v1.GetAuthorityRequest\x1a\x1d.skerry.internal.v1.Authority\x12I\n\tSetEgress\x12$.skerry.internal.v1.SetEgressRequest\x1a\x16.google.protobuf.Empty\x12U\n\x0f\x45xtendNodeLease\x12*.skerry.internal.v1.ExtendNodeLeaseRequest\x1a\x16.google.protobuf.Empty\x12O\n\x0c\x44\x65leteEgress\x12\'.skerry.internal.v1.DeleteEgressRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n skerry/internal/v1/gateway.proto\x12\x12skerry.internal.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x17skerry/v1/project.proto\x1a\x17skerry/v1/sandbox.proto\"\x9e\x01\n\x06\x45gress\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12!\n\x06policy\x18\x02 \x01(\x0b\x32\x11.skerry.v1.Policy\x12\x0f\n\x07secrets\x18\x03 \x03(\t\x12!\n\x07\x63\x65iling\x18\x04 \x01(\x0b\x32\x10.skerry.v1.Rules\x12\x17\n\x0finternal_ranges\x18\x05 \x03(\t\x12\x13\n\x0bneeds_lease\x18\n \x01(\x08\"\x15\n\x13GetAuthorityRequest\"\x19\n\tAuthority\x12\x0c\n\x04root\x18\x01 \x01(\t\"R\n\x10SetEgressRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t\x12*\n\x06\x65gress\x18\x02 \x01(\x0b\x32\x1a.skerry.internal.v1.Egress\"*\n\x16\x45xtendNodeLeaseRequest\x12\x10\n\x08\x65nd_time\x18\x01 \x01(\x01\")\n\x13\x44\x65leteEgressRequest\x12\x12\n\nsandbox_id\x18\x01 \x01(\t2\xdb\x02\n\x0eGatewayService\x12V\n\x0cGetAuthority\x12\'.skerry.internal.v1.GetAuthorityRequest\x1a\x1d.skerry.internal.v1.Authority\x12I\n\tSetEgress\x12$.skerry.internal.v1.SetEgressRequest\x1a\x16.google.protobuf.Empty\x12U\n\x0f\x45xtendNodeLease\x12*.skerry.internal.v1.ExtendNodeLeaseRequest\x1a\x16.google.protobuf.Empty\x12O\n\x0c\x44\x65leteEgress\x12\'.skerry.internal.v1.DeleteEgressRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'skerry.internal.v1.gateway_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EGRESS']._serialized_start=110
-  _globals['_EGRESS']._serialized_end=208
-  _globals['_GETAUTHORITYREQUEST']._serialized_start=210
-  _globals['_GETAUTHORITYREQUEST']._serialized_end=231
-  _globals['_AUTHORITY']._serialized_start=233
-  _globals['_AUTHORITY']._serialized_end=258
-  _globals['_SETEGRESSREQUEST']._serialized_start=260
-  _globals['_SETEGRESSREQUEST']._serialized_end=342
-  _globals['_EXTENDNODELEASEREQUEST']._serialized_start=344
-  _globals['_EXTENDNODELEASEREQUEST']._serialized_end=386
-  _globals['_DELETEEGRESSREQUEST']._serialized_start=388
-  _globals['_DELETEEGRESSREQUEST']._serialized_end=429
-  _globals['_GATEWAYSERVICE']._serialized_start=432
-  _globals['_GATEWAYSERVICE']._serialized_end=779
+  _globals['_EGRESS']._serialized_start=136
+  _globals['_EGRESS']._serialized_end=294
+  _globals['_GETAUTHORITYREQUEST']._serialized_start=296
+  _globals['_GETAUTHORITYREQUEST']._serialized_end=317
+  _globals['_AUTHORITY']._serialized_start=319
+  _globals['_AUTHORITY']._serialized_end=344
+  _globals['_SETEGRESSREQUEST']._serialized_start=346
+  _globals['_SETEGRESSREQUEST']._serialized_end=428
+  _globals['_EXTENDNODELEASEREQUEST']._serialized_start=430
+  _globals['_EXTENDNODELEASEREQUEST']._serialized_end=472
+  _globals['_DELETEEGRESSREQUEST']._serialized_start=474
+  _globals['_DELETEEGRESSREQUEST']._serialized_end=515
+  _globals['_GATEWAYSERVICE']._serialized_start=518
+  _globals['_GATEWAYSERVICE']._serialized_end=865
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from skerry.v1 import project_pb2 as _project_pb2
 from skerry.v1 import sandbox_pb2 as _sandbox_pb2
 import builtins as _builtins
 import sys
@@ -28,6 +29,8 @@ class Egress(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     POLICY_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
+    CEILING_FIELD_NUMBER: _builtins.int
+    INTERNAL_RANGES_FIELD_NUMBER: _builtins.int
     NEEDS_LEASE_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     """Counts the changes. An earlier one never replaces a later."""
@@ -39,17 +42,25 @@ class Egress(_message.Message):
 
     @_builtins.property
     def secrets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def ceiling(self) -> _project_pb2.Rules:
+        """These two are its project's."""
+
+    @_builtins.property
+    def internal_ranges(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         version: _builtins.int = ...,
         policy: _sandbox_pb2.Policy | None = ...,
         secrets: _abc.Iterable[_builtins.str] | None = ...,
+        ceiling: _project_pb2.Rules | None = ...,
+        internal_ranges: _abc.Iterable[_builtins.str] | None = ...,
         needs_lease: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ceiling", b"ceiling", "policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["needs_lease", b"needs_lease", "policy", b"policy", "secrets", b"secrets", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ceiling", b"ceiling", "internal_ranges", b"internal_ranges", "needs_lease", b"needs_lease", "policy", b"policy", "secrets", b"secrets", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -167,6 +167,9 @@ def _one(field: FieldDescriptor, value: Any, path: str) -> Any:
     if field.message_type:
         if not is_text:
             raise _wrong(path, f'a string like "{SPELT_AS_TEXT[field.message_type.full_name]}"')
+        if field.message_type.name == "FieldMask":
+            # Its JSON form takes only camel case, and every other name here may be the proto's own.
+            return re.sub("_([a-z])", lambda match: match[1].upper(), value)
     elif field.enum_type:
         names = {each.name.lower(): each.name for each in field.enum_type.values}
         prefix = field.enum_type.values[0].name.lower().removesuffix("unspecified")

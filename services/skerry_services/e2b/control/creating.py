@@ -60,10 +60,12 @@ async def create(request: web.Request) -> web.Response:
     await _choose_source(api, asked.template_id, sandbox)
     key = request.headers.get("Idempotency-Key") or str(uuid.uuid4())
     request_id = hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()
+    is_unsaid = asked.has_internet and not (asked.net.allow_out or asked.net.deny_out)
+    wanted = pb.CreateSandboxRequest(
+        sandbox=sandbox, request_id=request_id, prefer_egress_default=is_unsaid
+    )
     with blaming_the_options():
-        created = await api.call_repeating(
-            "CreateSandbox", pb.CreateSandboxRequest(sandbox=sandbox, request_id=request_id)
-        )
+        created = await api.call_repeating("CreateSandbox", wanted)
     return web.json_response(await describing.access(request, api, created), status=201)
 
 
