@@ -81,7 +81,7 @@ async def measure(url: str, rounds: int) -> None:
             sides[f"  with a quota, and {held} sandboxes"] = partial(create, limited)
         await database.rows("VACUUM ANALYZE")
         await compare(rounds, sides)
-        steps = {
+        steps: dict[str, Callable[[], Awaitable[object]]] = {
             "Looking up a key": partial(keys.bearer_of, database, key),
             "Noting a call for the audit": partial(calls.begin, database, owner, "M", "", "a", "b"),
             "Counting a request": partial(

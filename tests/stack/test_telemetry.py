@@ -158,7 +158,7 @@ def test_the_figures_are_what_happened(watched, prometheus, day):
     outcomes = values("skerry_sandbox_creates_total > 0", by="skerry_outcome")
     assert outcomes == {"warm": 2, "miss": 2, "no_capacity": 1}
     phases = values("skerry_sandbox_create_phase_duration_seconds_count", by="skerry_phase")
-    in_all = dict.fromkeys(("authenticate", "record", "policy"), 4)
+    in_all = dict.fromkeys(("authenticate", "audit", "record", "policy"), 4)
     assert phases.items() >= (dict.fromkeys((*PHASES, "template", "claim"), 2) | in_all).items()
     assert values("skerry_secret_uses_total > 0", by="skerry_outcome") == {"used": 1}
     for decision, protocol in (("allow", "https"), ("deny", "http")):
