@@ -39,6 +39,11 @@ async def get(database: Database, id: str) -> Snapshot:
     return Snapshot(**row)
 
 
+async def stems_of(database: Database, ids: list[str]) -> set[str]:
+    query = "SELECT unnest(stems) AS stem FROM snapshots WHERE id = ANY($1)"
+    return {row["stem"] for row in await database.rows(query, ids)}
+
+
 async def delete_unused(database: Database) -> None:
     """A snapshot is in use while any foreign key refers to it."""
     references = await database.rows(

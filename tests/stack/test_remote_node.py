@@ -3,7 +3,7 @@
 import grpc
 import pytest
 
-from skerry import errors
+from skerry import errors, limits
 from skerry.v1 import process_pb2, process_pb2_grpc
 from skerry_common import tls
 from skerry_services.credential.authority import Authority
@@ -85,3 +85,25 @@ def test_only_the_api_may_call_a_data_plane(stack, node):
         "another authority": "UNAVAILABLE",
         "no TLS": "UNAVAILABLE",
     }
+
+
+def test_what_a_node_says_of_anothers_sandbox_changes_nothing(stack, node):
+    holders.enrol(stack, "liar")
+    identity = holders.issue(stack, tls.node_name("liar"))
+    with stack.client.create() as sandbox:
+        report = {"sandbox_id": sandbox.id, "generation": 1, "failure": "a lie"}
+        shape = {"vcpus": 1, "memory_mib": 192}
+        kind = {"template": "base", "shape": shape, "disk_mib": limits.DEFAULT_DISK_MIB}
+        with holders.joined(stack, identity, "liar", sandboxes=[report]) as (send, stream):
+            send(report=report)
+            send(slot_ready={"id": "a-name", "kind": kind})
+            assert {each.command.WhichOneof("command") for each in stream} <= {"remove"}
+        room = {"name": "liar", "vcpus": 1, "memory_mib": 192, "disk_mib": limits.DEFAULT_DISK_MIB}
+        slots = [{"id": sandbox.id, "kind": kind, "is_warm": True}]
+        with holders.joined(stack, identity, "liar", node=room, slots=slots) as (send, stream):
+            with stack.client.create(memory_mib=192) as other:
+                assert (other.info.node, other.id == sandbox.id) == ("far", False)
+            # It was offered, and so it lapses.
+            assert next(stream).command.discard.slot_id == sandbox.id
+        assert (sandbox.refresh().node, sandbox.run("echo on").stdout) == ("far", "on\n")
+    stack.client.nodes.delete("liar")

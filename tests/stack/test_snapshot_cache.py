@@ -34,7 +34,7 @@ BASE = "base-a"
 class CountedStore(Objects):
     def __init__(self, folder):
         super().__init__(Settings(object_store_url=str(folder)))
-        self.reads = []
+        self.reads, self.stems = [], {}
 
     async def get(self, ticket, key):
         content = await super().get(ticket, key)
@@ -101,16 +101,18 @@ class Node:
         btrfs.snapshot(live, saved / FROZEN)
         commit = pb.CommitSnapshotRequest(machine_id=machine.id, snapshot_id=id)
         await self.volume.CommitSnapshot(commit)
-        async with self._store.ticket(ORGANISATION, id) as ticket:
+        stems = [stem for parent in machine.parents for stem in self._store.stems[parent]]
+        async with self._store.ticket(ORGANISATION, id, stems) as ticket:
             request = pb.StoreSnapshotRequest(
                 snapshot_id=id, ticket=ticket, parents=machine.parents
             )
             stored = await self.volume.StoreSnapshot(request)
+            self._store.stems[id] = self._store.stems_of(ticket, stored)
         machine.source, machine.parents, self._store.reads = id, [id], []
         return stored
 
     async def fetch(self, stored):
-        async with self._store.ticket(ORGANISATION) as ticket:
+        async with self._store.ticket(ORGANISATION, stems=stored.stems) as ticket:
             await self.volume.FetchSnapshot(pb.FetchSnapshotRequest(snapshot=stored, ticket=ticket))
 
     async def forget(self, stored):

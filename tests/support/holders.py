@@ -44,14 +44,14 @@ def issue(stack, name):
 
 
 @contextmanager
-def joined(stack, identity, node, **fields):
-    """Yields what sends a message, and the messages that follow the welcome. It has no memory."""
+def joined(stack, identity, name, **fields):
+    """Yields what sends a message, and the messages that follow the welcome."""
     outbox = queue.Queue()
 
     def send(**message):
         outbox.put(controller_pb2.JoinRequest(**message))
 
-    send(hello={"node": {"name": node}, "dataplane_address": "127.0.0.1:1", **fields})
+    send(hello={"node": {"name": name}, "dataplane_address": "127.0.0.1:1", **fields})
     with dial(stack.env["SKERRY_CONTROLLER_LISTEN"], identity, tls.CONTROLLER) as channel:
         join = controller_pb2_grpc.NodeStreamServiceStub(channel).Join
         stream = join(iter(outbox.get, None), timeout=90)

@@ -49,3 +49,15 @@ def test_every_form_reads_as_the_plain_one(tmp_path, encoding, line_end):
 def test_a_mistake_is_named(tmp_path, chain, key, listen, cause):
     with pytest.raises(InvalidArgumentError, match=cause):
         read(tmp_path, chain and chain.encode(), key and key.encode(), listen)
+
+
+def test_a_pair_that_is_half_replaced_is_not_served(tmp_path):
+    files = public_tls.Files("tls", tmp_path / "certificate", tmp_path / "key")
+    files.certificate.write_text(LEAF)
+    files.key.write_text(KEY)
+    current, (leaf, key) = files.watch(), AUTHORITY.sign("other.test")
+    assert files.name_for("127.0.0.1") == "api.sandboxes.test"
+    files.certificate.write_text(leaf)
+    assert (current().certificate, current().key) == (LEAF, KEY)
+    files.key.write_text(key)
+    assert (current().certificate, current().key) == (leaf, key)

@@ -77,14 +77,16 @@ class Mounts:
     async def _store(self, session: Session, sandbox: Sandbox, slot: int) -> None:
         volume_id, id = sandbox.spec.volumes[slot].volume, ids.new(SNAPSHOT_PREFIX)
         volume = await volumes.find(self._database, sandbox.project_id, volume_id)
+        parents = [volume.snapshot_id] if volume.snapshot_id else []
+        stems = await snapshots.stems_of(self._database, parents)
         async with AsyncExitStack() as held:
-            ticket = self._objects.ticket(sandbox.organisation_id, id)
+            ticket = self._objects.ticket(sandbox.organisation_id, id, stems)
             detach = pb.DetachVolume(
                 sandbox_id=sandbox.id,
                 slot=slot,
                 snapshot_id=id,
                 ticket=await held.enter_async_context(ticket),
-                parents=filter(None, [volume.snapshot_id]),
+                parents=parents,
             )
             if sandbox.disk_snapshot:
                 detach.fallback.CopyFrom(await self._fetching(sandbox.disk_snapshot, held))
@@ -100,7 +102,7 @@ class Mounts:
                         memory_mib=0,
                         disk_mib=volume.size_mib,
                         sha256=stored.sha256,
-                        stems=list(stored.stems),
+                        stems=self._objects.stems_of(detach.ticket, stored),
                     )
                     await snapshots.insert(transaction, snapshot)
                     await volumes.mark_written(transaction, volume_id, id)

@@ -1,6 +1,7 @@
 """The object store, and the tickets by which nodes use it. Only this side has its credentials."""
 
 import asyncio
+import hashlib
 import logging
 import re
 import secrets
@@ -10,6 +11,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
+import zstandard
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, ObjectStore, S3Store
 
@@ -23,6 +25,7 @@ from skerry_common.tasks import KeyedLock
 from skerry_store.snapshots import Snapshot
 
 _KEY = re.compile(r"[a-z]+-[a-z0-9]+(\.[a-z0-9]+){2,3}")
+_MAX_MANIFEST_BYTES = 1 << 20
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +35,16 @@ class Grant:
     organisation_id: str
     # The snapshot that it may write, if any, beside the shared ones that this stands on.
     snapshot_id: str
+    # What it may read of the snapshots that users took.
+    stems: frozenset[str] = frozenset()
+
+    def may_write(self, stem: str) -> bool:
+        return bool(self.snapshot_id) and (
+            _is_shared(stem) or instance_of(stem) == self.snapshot_id
+        )
+
+    def may_read(self, stem: str) -> bool:
+        return stem in self.stems or _is_shared(stem) or instance_of(stem) == self.snapshot_id
 
 
 def stem_of(key: str) -> str:
@@ -58,6 +71,10 @@ def open_store(settings: Settings) -> ObjectStore:
     )
 
 
+def _is_shared(key: str) -> bool:
+    return not ids.has_form(SNAPSHOT_PREFIX, instance_of(key))
+
+
 class Objects:
     def __init__(self, settings: Settings) -> None:
         self._folder = settings.objects_folder
@@ -71,11 +88,13 @@ class Objects:
         self.gate = KeyedLock()
 
     @asynccontextmanager
-    async def ticket(self, organisation_id: str, snapshot_id: str = "") -> AsyncIterator[Ticket]:
+    async def ticket(
+        self, organisation_id: str, snapshot_id: str = "", stems: Collection[str] = ()
+    ) -> AsyncIterator[Ticket]:
         """What it writes is safe from collection until the block ends."""
         id = secrets.token_hex(16)
         async with self.gate(organisation_id):
-            self._grants[id] = Grant(organisation_id, snapshot_id)
+            self._grants[id] = Grant(organisation_id, snapshot_id, frozenset(stems))
         try:
             yield Ticket(id=id)
         finally:
@@ -84,18 +103,30 @@ class Objects:
 
     @asynccontextmanager
     async def fetching(self, snapshot: Snapshot) -> AsyncIterator[FetchSnapshot]:
-        async with self.ticket(snapshot.organisation_id) as ticket:
+        async with self.ticket(snapshot.organisation_id, stems=snapshot.stems) as ticket:
             stored = StoredSnapshot(snapshot_id=snapshot.id, sha256=snapshot.sha256)
             yield FetchSnapshot(ticket=ticket, snapshot=stored)
 
     def uploads(self) -> list[Grant]:
         return [grant for grant in self._grants.values() if grant.snapshot_id]
 
+    def stems_of(self, ticket: Ticket, stored: StoredSnapshot) -> list[str]:
+        """Whoever restores a snapshot may read its stems, so a node cannot name just any."""
+        if not all(map(self._grants[ticket.id].may_read, stored.stems)):
+            raise PermissionDeniedError("the node's snapshot stands on another sandbox's")
+        return list(stored.stems)
+
     async def put(self, ticket: Ticket, key: str, content: bytes) -> None:
-        path, writable = self._path(ticket, key), self._grants[ticket.id].snapshot_id
-        is_users = ids.has_form(SNAPSHOT_PREFIX, instance_of(key))
-        if not writable or (is_users and instance_of(key) != writable):
+        path, stem = self._path(ticket, key), stem_of(key)
+        if not self._grants[ticket.id].may_write(stem):
             raise PermissionDeniedError("this ticket is not for that snapshot")
+        # Other sandboxes' snapshots stand on these, so no node may change one.
+        if _is_shared(key):
+            if key.endswith(".manifest.json"):
+                if await self._is_intact(ticket, key):
+                    return
+            elif key != f"{stem}.{(await asyncio.to_thread(hashlib.sha256, content)).hexdigest()}":
+                raise PermissionDeniedError("that key does not end in its object's digest")
         with explaining():
             await self._store.put_async(path, content, use_multipart=False)
             if self._folder:
@@ -105,6 +136,8 @@ class Objects:
 
     async def get(self, ticket: Ticket, key: str) -> bytes:
         path = self._path(ticket, key)
+        if not self._grants[ticket.id].may_read(stem_of(key)):
+            raise PermissionDeniedError("this ticket is not for that snapshot")
         with explaining():
             try:
                 return bytes(await (await self._store.get_async(path)).bytes_async())
@@ -122,6 +155,16 @@ class Objects:
                 await self._store.delete_async([f"{organisation_id}/{key}" for key in keys])
                 if self._folder:
                     await asyncio.to_thread(files.sync, self._folder / organisation_id)
+
+    async def _is_intact(self, ticket: Ticket, key: str) -> bool:
+        """By its frame's own checksum. A node wrote it, so it is not unpacked past a limit."""
+        try:
+            packed = await self.get(ticket, key)
+            return 0 <= zstandard.frame_content_size(packed) <= _MAX_MANIFEST_BYTES and bool(
+                zstandard.decompress(packed)
+            )
+        except (NotFoundError, zstandard.ZstdError):
+            return False
 
     def _path(self, ticket: Ticket, key: str) -> str:
         if ticket.id not in self._grants or not _KEY.fullmatch(key):

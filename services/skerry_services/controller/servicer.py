@@ -6,7 +6,7 @@ from google.protobuf.empty_pb2 import Empty
 from skerry.errors import InvalidArgumentError, PermissionDeniedError, quoted
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry.internal.v1 import controller_pb2_grpc, objects_pb2, objects_pb2_grpc
-from skerry_common import tls
+from skerry_common import ids, tls
 from skerry_common.interceptor import Context
 from skerry_common.settings import split_address
 from skerry_common.tasks import in_background
@@ -14,6 +14,9 @@ from skerry_services.controller.admission import Admission
 from skerry_services.controller.fleet import Session
 from skerry_services.controller.objects import Objects
 from skerry_services.controller.reconciler import Reconciler
+
+# Several times what the settings allow.
+_MAX_SLOTS = 20_000
 
 
 class ControllerServicer(controller_pb2_grpc.ControllerServiceServicer):
@@ -77,6 +80,8 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
     ) -> AsyncIterator[pb.JoinResponse]:
         hello = (await anext(request_iterator, pb.JoinRequest())).hello
         self._vet(hello, context)
+        for count, slot in enumerate(hello.slots):
+            _check_slot(slot, count)
         caller = tls.peer(context)
         session = await self._reconciler.roster.admit(hello)
         listener = in_background(self._listen(session, request_iterator))
@@ -106,6 +111,7 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
                     case "heartbeat":
                         self._reconciler.roster.answer(session, message.heartbeat)
                     case "slot_ready":
+                        _check_slot(message.slot_ready, len(session.slots))
                         session.add_slot(message.slot_ready)
                     case "slot_gone":
                         session.remove_slot(message.slot_gone)
@@ -113,6 +119,14 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
                         session.note_load(message.load)
         finally:
             session.outbox.put_nowait(None)
+
+
+def _check_slot(slot: pb.Slot, others: int) -> None:
+    """Its id becomes a sandbox's. One that is taken is refused then, by the primary key."""
+    if not ids.has_form(ids.SANDBOX_PREFIX, slot.id):
+        raise InvalidArgumentError(f"a slot cannot have the id {quoted(slot.id)}")
+    if others >= _MAX_SLOTS:
+        raise InvalidArgumentError(f"a node cannot have more than {_MAX_SLOTS} slots")
 
 
 def vet_remote(hello: pb.Hello, context: Context) -> None:

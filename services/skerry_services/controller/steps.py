@@ -345,15 +345,15 @@ class Steps:
     async def _capturing(self, disk_only: bool) -> AsyncIterator[tuple[Database, pb.CommandResult]]:
         """Yields the transaction that records the snapshot. Each run takes one with a new id."""
         sandbox, id, session = self._sandbox, ids.new(SNAPSHOT_PREFIX), await self._session()
-        async with self._objects.ticket(sandbox.organisation_id, id) as ticket:
+        parents = [*dict.fromkeys(filter(None, (sandbox.disk_snapshot, sandbox.memory_snapshot)))]
+        stems = await snapshots.stems_of(self._database, parents)
+        async with self._objects.ticket(sandbox.organisation_id, id, stems) as ticket:
             capture = pb.CaptureSandbox(
                 sandbox_id=sandbox.id,
                 snapshot_id=id,
                 disk_only=disk_only,
                 ticket=ticket,
-                parents=dict.fromkeys(
-                    filter(None, (sandbox.disk_snapshot, sandbox.memory_snapshot))
-                ),
+                parents=parents,
             )
             result, spec = await session.send(pb.Command(capture=capture)), sandbox.spec
             snapshot = Snapshot(
@@ -365,7 +365,7 @@ class Steps:
                 memory_mib=spec.memory_mib,
                 disk_mib=spec.disk_mib,
                 sha256=result.snapshot.sha256,
-                stems=list(result.snapshot.stems),
+                stems=self._objects.stems_of(ticket, result.snapshot),
             )
             async with self._database.transaction() as transaction:
                 await snapshots.insert(transaction, snapshot)
