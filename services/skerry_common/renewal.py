@@ -44,8 +44,9 @@ def now() -> float:
 def addressed(token: tls.Identity, settings: Settings) -> tls.Identity:
     """Settings win over a token, so that a control side can move."""
     controller = settings.controller_address or token.controller
-    credential = settings.credential_address or token.credential
-    if not credential and settings.credential_listener:
+    has_moved = token.controller and set(controller) != set(token.controller)
+    credential = settings.credential_address or (() if has_moved else token.credential)
+    if not credential and settings.credential_listener and not token.holder.record_id:
         credential = [reachable(settings.credential_listener)]
     return replace(
         token, controller=controller, credential=credential or [above(a, 2) for a in controller]

@@ -107,6 +107,7 @@ class Identity:
     credential: Sequence[str] = ()
 
     @classmethod
+    @lru_cache(4)
     def parse(cls, line: str, source: str) -> Self:
         """`source` says where the line came from, as the line itself is secret."""
         try:

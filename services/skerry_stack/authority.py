@@ -1,7 +1,9 @@
 """How a machine becomes a node, and stays one."""
 
 import asyncio
+import fcntl
 import json
+import os
 import socket
 import sys
 import time
@@ -86,6 +88,15 @@ def enrol(settings: Settings, token: tls.Identity | None) -> tls.Identity:
 
     A node that is enrolled needs neither a join token nor its control side for this.
     """
+    settings.home.mkdir(parents=True, exist_ok=True)
+    # Services in containers of their own may all come here at once.
+    with (settings.home / "join-lock").open("w") as lock:
+        os.fchmod(lock.fileno(), 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _enrol(settings, token)
+
+
+def _enrol(settings: Settings, token: tls.Identity | None) -> tls.Identity:
     layout, own = settings.layout, current(settings)
     if token:
         try:
@@ -97,7 +108,8 @@ def enrol(settings: Settings, token: tls.Identity | None) -> tls.Identity:
     joined, own = _Joined.read(layout), current(settings)
     if not (joined and own):
         raise FailedPreconditionError(
-            f"the node in {settings.home} has not finished joining; give --join a token again"
+            f"this node has not joined yet; give --join a token, or to run a control side here, "
+            f"delete {layout.joined}"
         )
     files.make_folder(layout.home / "services", 0o755)
     for role in topology.NODE:

@@ -11,7 +11,9 @@ from skerry_common.settings import Settings
 from skerry_services.credential.authority import Authority
 from skerry_stack import authority
 
-TOKEN = replace(Authority.new().mint(tls.JOIN, "jtk-a"), controller=["a.test:1"], credential=[])
+TOKEN = replace(
+    Authority.new().mint(tls.JOIN, "jtk-a"), controller=["a.test:1"], credential=["c.test:9"]
+)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -34,7 +36,7 @@ def test_settings_win_over_its_addresses():
         addressed = renewal.addressed(TOKEN, Settings(**settings))
         return [*addressed.controller, *addressed.credential]
 
-    assert addresses() == ["a.test:1", "a.test:3"]
+    assert addresses() == ["a.test:1", "c.test:9"]
     assert addresses(controller_address="b.test:5") == ["b.test:5", "b.test:7"]
     assert addresses(credential_address="[::1]:2,[::2]:2") == ["a.test:1", "[::1]:2", "[::2]:2"]
 
