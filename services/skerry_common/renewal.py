@@ -24,6 +24,7 @@ from skerry_common.tasks import in_background
 # Of a certificate's life. The rest is how long the credential service may be away.
 RENEWED_AFTER = 1 / 3
 
+_CONTROL_TOKENS = (tls.token_name(tls.API), tls.token_name(tls.CONTROLLER))
 _LAST_FILE = "certificate"
 _LOOK_SECONDS = 2
 _RETRY_SECONDS = 0.2
@@ -46,7 +47,7 @@ def addressed(token: tls.Identity, settings: Settings) -> tls.Identity:
     controller = settings.controller_address or token.controller
     has_moved = token.controller and set(controller) != set(token.controller)
     credential = settings.credential_address or (() if has_moved else token.credential)
-    if not credential and settings.credential_listener and not token.holder.record_id:
+    if not credential and settings.credential_listener and token.holder.name in _CONTROL_TOKENS:
         credential = [reachable(settings.credential_listener)]
     return replace(
         token, controller=controller, credential=credential or [above(a, 2) for a in controller]
@@ -99,19 +100,29 @@ class _Renewer:
         self._complaint = ""
 
     async def begin(self) -> None:
-        token = self._token
-        with suppress(InvalidArgumentError):
-            kept = tls.Identity.read(self._last_path)
-            if (kept.authority, kept.node) == (token.authority, token.node) and (
-                not token.node or kept.holder.record_id == token.holder.record_id
-            ):
-                self.identity = replace(token, certificate=kept.certificate, key=kept.key)
-                return None
-        while True:
+        kept = self._kept()
+        while not (kept and kept.holder.expiry > time.time()):
             try:
                 return await self._renew(self._read_token())
-            except UnavailableError as error:
+            except SkerryError as error:
+                if kept:
+                    break  # The service has work that needs no other machine.
+                if not isinstance(error, UnavailableError):
+                    raise
                 await self._pause_after(error)
+        self.identity = kept
+        return None
+
+    def _kept(self) -> tls.Identity | None:
+        """The last certificate, if it came of the same token."""
+        token = self._token
+        try:
+            kept = tls.Identity.read(self._last_path)
+        except InvalidArgumentError:
+            return None
+        if kept.authority != token.authority or kept.holder.record_id != token.holder.record_id:
+            return None
+        return replace(token, certificate=kept.certificate, key=kept.key)
 
     async def keep_renewed(self) -> None:
         while True:
