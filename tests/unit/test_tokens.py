@@ -41,6 +41,12 @@ def test_settings_win_over_its_addresses():
     assert addresses(credential_address="[::1]:2,[::2]:2") == ["a.test:1", "[::1]:2", "[::2]:2"]
 
 
+def test_only_a_control_service_looks_for_the_credential_service_beside_it():
+    settings = Settings(controller_listen="0.0.0.0:5")
+    for name, expected in ((tls.token_name(tls.API), ["127.0.0.1:7"]), (tls.JOIN, [])):
+        assert renewal.addressed(Authority.new().mint(name), settings).credential == expected
+
+
 @pytest.mark.parametrize("listed", ["a.test:1,b.test:1", "127.0.0.1:1,[::1]:1"])
 def test_a_list_that_grpc_cannot_dial_is_refused(listed):
     with pytest.raises(ValueError, match="a list of IP:PORT"):
