@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+import subprocess
 import time
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from types import SimpleNamespace
 
 import grpc
@@ -12,7 +13,7 @@ import pytest
 from skerry.internal.v1 import objects_pb2_grpc, volume_pb2_grpc
 from skerry.internal.v1 import volume_pb2 as pb
 from skerry.internal.v1.common_pb2 import DISK_PRESSURE_LOW
-from skerry_common import btrfs, ids
+from skerry_common import btrfs, files, ids, linux
 from skerry_common.calling import MAX_MESSAGE_BYTES, dial
 from skerry_common.interceptor import Interceptor
 from skerry_common.layout import DISK, FROZEN, MEMORY, Layout, file_in
@@ -207,11 +208,14 @@ async def test_a_low_disk_evicts_the_least_recently_used_that_nothing_stands_on(
         for age, stored in enumerate(reversed(snapshots), start=2 * GRACE_SECONDS):
             os.utime(node.layout.snapshot(stored.snapshot_id), (time.time() - age,) * 2)
 
+    def commit():
+        subprocess.run(["btrfs", "filesystem", "sync", node.layout.pool], check=True)
+
     def leave_free(free_mib):
         with (node.layout.pool / ids.new("filler")).open("wb") as file:
-            os.sync()
+            commit()
             os.posix_fallocate(file.fileno(), 0, (node.pool.free_mib - free_mib) * MIB)
-        os.sync()
+        commit()
 
     def held():
         return set(node.pool.users_snapshots())
@@ -248,3 +252,20 @@ async def test_a_low_disk_evicts_the_least_recently_used_that_nothing_stands_on(
         assert node.content(stalest) == content
     finally:
         watching.cancel()
+
+
+def test_what_is_evicted_from_a_sparse_pool_is_free_at_once_on_the_disk_under_it(tmp_path):
+    layout = Layout(tmp_path)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2100M", "home", tmp_path], check=True)
+    with ExitStack() as held:
+        held.callback(linux.unmount, tmp_path)
+        mounting.mount(layout, size_gib=4)
+        held.callback(mounting.unmount, layout)
+        pool = Pool(layout, tmp_path)
+        with pool.scratch() as folder:
+            btrfs.create_subvolume(folder)
+            (folder / DISK).write_bytes(os.urandom(64 * MIB))
+            files.sync(folder / DISK)
+            before_mib = pool.free_mib
+            pool.remove_now(folder)
+        assert pool.free_mib - before_mib >= 60

@@ -183,10 +183,11 @@ class Pool:
     def remove_now(self, folder: Path) -> None:
         """Returns when its space shows as free. btrfs would get round to that within minutes."""
         files.remove_tree(folder)
-        tools.run("btrfs", "filesystem", "sync", self.layout.pool)
-        if shutil.disk_usage(self.layout.home).free < shutil.disk_usage(self.layout.pool).free:
+        pool, home = self.layout.pool, self.layout.home
+        tools.run("btrfs", "filesystem", "sync", pool)
+        if pool.is_mount() and shutil.disk_usage(home).free < shutil.disk_usage(pool).free:
             # It is the disk under a sparse pool that is short.
-            tools.run("fstrim", self.layout.pool)
+            tools.run("fstrim", pool)
 
     def kept_layers(self) -> dict[str, Path]:
         """By the digest of the chain that gives each."""
