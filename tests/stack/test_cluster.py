@@ -71,6 +71,20 @@ def state_and_node(sandbox):
 
 
 @contextmanager
+def listening_to(sandbox):
+    """One reader follows a command's output all the while, and misses nothing."""
+    talking = sandbox.start("until echo $((++n)); read -t 0.5; do :; done", timeout=900)
+    with ThreadPoolExecutor() as pool:
+        output = pool.submit(lambda: b"".join(each.data for each in talking.output()))
+        try:
+            yield
+        finally:
+            talking.write("\n")
+    lines = output.result().split()
+    assert lines == [b"%d" % n for n in range(1, max(len(lines), 2) + 1)]
+
+
+@contextmanager
 def serving_throughout(cluster):
     """Creates, runs and deletes through each API in turn. Yields a wait for the next round."""
     stop, rounds = threading.Event(), []
@@ -121,18 +135,15 @@ def test_it_serves_through_a_drain_a_lost_node_and_the_leaders_death(
         sandboxes = sandbox_pb2_grpc.SandboxServiceStub(channel)
         request = sandbox_pb2.SetSandboxDeadlineRequest(sandbox=busy.id, after={"seconds": 3600})
         deadline = sandboxes.SetSandboxDeadline(request, metadata=control.metadata).deadline.time
-    talking = busy.start("for ((n = 1; n < 10**6; n++)); do echo $n; read -t 0.5 && break; done")
 
-    with ThreadPoolExecutor() as pool, cut.cut_off(), serving_throughout(cluster) as next_round:
-        output = pool.submit(lambda: b"".join(each.data for each in talking.output()))
-        drain = control.spawn("node", "drain", DRAINED, text=True)
+    with listening_to(busy), cut.cut_off(), serving_throughout(cluster) as next_round:
+        drain = control.spawn("node", "drain", DRAINED, "--timeout", "3m", text=True)
         eventually(lambda: psql(database_url, "SELECT 1 FROM operations WHERE verb = 'move'"))
         cluster.leader().kill("controller")
         next_round()
         progress = drain.communicate()[1]
         assert (drain.returncode, "sandboxes have left" in progress) == (0, True), progress
         next_round()
-        talking.write("\n")
 
         eventually(lambda: state_and_node(restored) == ("running", LEFT))
         assert client.nodes.get(CUT).lost
@@ -148,8 +159,6 @@ def test_it_serves_through_a_drain_a_lost_node_and_the_leaders_death(
         eventually(lambda: len(callers[kept]()) > count + 1)
         assert cut.vmm_pid(restored.id)
 
-    lines = output.result().split()
-    assert lines == [b"%d" % n for n in range(1, len(lines) + 1)]
     assert drained.sandbox_traces() == set()
     assert [state_and_node(each) for each in (busy, paused)] == [
         ("running", LEFT),

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import NoReturn
 
 import asyncpg
@@ -15,6 +15,7 @@ from skerry_store.database import connect
 
 _LOCK = 0x536B_6572_7279_02
 _CHECK_SECONDS = 1
+_STANDBY_SECONDS = 0.25
 # PostgreSQL takes the lock from a leader that is frozen or cut off for so long.
 _SILENCE_SECONDS = 15
 
@@ -29,26 +30,43 @@ class Lead:
 
     async def watch(self) -> NoReturn:
         """Raises once the lock may have passed to another controller."""
-        with suppress(
-            OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError
-        ):
+        with _losing_the_connection():
             while True:
                 asked_time = time.monotonic()
                 await self._connection.execute("SELECT", timeout=_SILENCE_SECONDS)
                 self.confirmed_time = asked_time
                 await asyncio.sleep(_CHECK_SECONDS)
-        raise UnavailableError("the controller lost its connection to PostgreSQL, and so its lead")
 
 
 @asynccontextmanager
 async def leading(url: str, on_standby: Callable[[], Awaitable[None]]) -> AsyncIterator[Lead]:
     connection = await connect(url, START_SECONDS)
     try:
-        await connection.execute(f"SET idle_session_timeout = '{_SILENCE_SECONDS}s'")
-        if not await connection.fetchval("SELECT pg_try_advisory_lock($1)", _LOCK):
-            _log.warning("another controller is using this database; waiting for it to stop")
-            await on_standby()
-            await connection.execute("SELECT pg_advisory_lock($1)", _LOCK)
+        with _losing_the_connection():
+            await connection.execute(f"SET idle_session_timeout = '{_SILENCE_SECONDS}s'")
+            if not await connection.fetchval("SELECT pg_try_advisory_lock($1)", _LOCK):
+                _log.info("another controller leads; this one stands by")
+                await on_standby()
+                await _wait_for_lock(connection)
         yield Lead(connection)
     finally:
         connection.terminate()
+
+
+async def _wait_for_lock(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+    """One long wait would hold up the server's vacuum, and not notice if that vanished."""
+    while True:
+        await asyncio.sleep(_STANDBY_SECONDS)
+        query = "SELECT pg_try_advisory_lock($1)"
+        if await connection.fetchval(query, _LOCK, timeout=_SILENCE_SECONDS):
+            return
+
+
+@contextmanager
+def _losing_the_connection() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError):
+        raise UnavailableError(
+            "the controller lost its connection to PostgreSQL, and with it any lead"
+        ) from None
