@@ -1,8 +1,9 @@
 """Two control sides and three nodes. Each node has a network namespace, and a link of its own."""
 
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from benchmarks.namespaces import HERE, new_namespace
 from tests.support import world
@@ -61,9 +62,10 @@ class Cluster:
         """Only the leading controller listens."""
 
         def find():
-            listening = subprocess.check_output(["ss", "-Hltn", "sport", "7421"], text=True)
-            pairs = zip(self.controls, CONTROL_ADDRESSES, strict=True)
-            return next((control for control, ip in pairs if f"{ip}:" in listening), None)
+            for control, ip in zip(self.controls, CONTROL_ADDRESSES, strict=True):
+                with suppress(ConnectionRefusedError), socket.create_connection((ip, 7421)):
+                    return control
+            return None
 
         return eventually(find)
 
