@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 
 from skerry.errors import SkerryError, UnavailableError, from_parts
 from skerry_common.tasks import all_settled, in_background
@@ -59,7 +60,8 @@ class Drains:
             for name in self._draining.keys() - orders.draining:
                 self._draining.pop(name).cancel()
             for name in orders.draining - self._draining.keys():
-                self._draining[name] = in_background(self._keep_empty(name))
+                # It outlasts the call that began it, and so must not add to that call's trace.
+                self._draining[name] = Context().run(in_background, self._keep_empty(name))
 
     def note_arrival(self, name: str) -> None:
         """If it was stopping it has started again. It may have been admitted as draining."""
