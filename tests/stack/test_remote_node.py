@@ -92,16 +92,16 @@ def test_what_a_node_says_of_anothers_sandbox_changes_nothing(stack, node):
     identity = holders.issue(stack, tls.node_name("liar"))
     with stack.client.create() as sandbox:
         report = {"sandbox_id": sandbox.id, "generation": 1, "failure": "a lie"}
-        shape = {"vcpus": 1, "memory_mib": 192}
+        shape = {"vcpus": limits.DEFAULT_VCPUS, "memory_mib": limits.DEFAULT_MEMORY_MIB}
         kind = {"template": "base", "shape": shape, "disk_mib": limits.DEFAULT_DISK_MIB}
         with holders.joined(stack, identity, "liar", sandboxes=[report]) as (send, stream):
             send(report=report)
             send(slot_ready={"id": "a-name", "kind": kind})
             assert {each.command.WhichOneof("command") for each in stream} <= {"remove"}
-        room = {"name": "liar", "vcpus": 1, "memory_mib": 192, "disk_mib": limits.DEFAULT_DISK_MIB}
+        room = {"name": "liar", **shape, "disk_mib": limits.DEFAULT_DISK_MIB}
         slots = [{"id": sandbox.id, "kind": kind, "is_warm": True}]
         with holders.joined(stack, identity, "liar", node=room, slots=slots) as (send, stream):
-            with stack.client.create(memory_mib=192) as other:
+            with stack.client.create() as other:
                 assert (other.info.node, other.id == sandbox.id) == ("far", False)
             # It was offered, and so it lapses.
             assert next(stream).command.discard.slot_id == sandbox.id
