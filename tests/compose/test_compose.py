@@ -143,9 +143,9 @@ def test_the_jailer_can_start_firecracker_in_the_data_planes_container(composed)
     folder = composed.layout.home / "firecracker"
     composed.host.run("cp", "--archive", f"/cache/{assets.firecracker().name}", folder)
     shown = composed.run(
-        *("exec", "dataplane", folder / "jailer", "--id=trial", "--uid=1234", "--gid=1234"),
-        *(f"--exec-file={folder}/firecracker", f"--chroot-base-dir={composed.layout.pool}/scratch"),
-        *("--", "--version"),
+        *("exec", "dataplane", folder / "jailer", "--exec-file", folder / "firecracker"),
+        *("--id", "trial", "--uid", "1234", "--gid", "1234"),
+        *("--chroot-base-dir", composed.layout.pool / "scratch", "--", "--version"),
     )
     assert "Firecracker v1.12.1" in shown
 

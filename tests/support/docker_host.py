@@ -89,7 +89,7 @@ def open_docker_host(*, downloads=False):
         fcntl.flock(held.enter_context((CACHE / "docker-images.lock").open("w")), fcntl.LOCK_EX)
         scratch = Path(tempfile.mkdtemp(prefix="skerry-docker-"))
         held.callback(shutil.rmtree, scratch)
-        held.callback(_remove_cgroups, scratch.name)
+        held.callback(remove_cgroups, scratch.name)
         for folder in (*(scratch / name for name in ("upper", "work", "root", "srv")), _images()):
             folder.mkdir(exist_ok=True)
         variables = {
@@ -144,7 +144,7 @@ def _wait_or_kill(boot):
     boot.wait()
 
 
-def _remove_cgroups(name):
+def remove_cgroups(name):
     root = Path("/sys/fs/cgroup")
     for top in (*root.glob(name), *root.glob(f"*/{name}")):
         for folder, _, _ in os.walk(top, topdown=False):
