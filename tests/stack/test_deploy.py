@@ -1,13 +1,13 @@
 """What can be known of deploy/ without a container. tests/compose runs the real thing."""
 
 import json
-import os
 import re
 import shlex
 import shutil
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -49,7 +49,8 @@ def settings_from(variables):
 
 
 def compose_config(deploy_tools, variables):
-    argv = [deploy_tools / "docker-compose", "--env-file=/dev/null", "config", "--format=json"]
+    argv = [deploy_tools / "docker-compose", "--env-file=/dev/null", "--file=docker-compose.yml"]
+    argv += ["config", "--format=json"]
     return subprocess.run(argv, cwd=ROOT, env=variables, capture_output=True, text=True)
 
 
@@ -66,7 +67,8 @@ def test_compose_gives_each_service_a_container_with_only_what_is_its_own(deploy
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
         assert {each["source"] for each in service.get("secrets", ())} == SECRETS.get(name, set())
         for volume in service.get("volumes", ()):
-            assert not volume["source"].startswith(str(ROOT)) or os.path.isfile(volume["source"])  # noqa: PTH113
+            source = Path(volume["source"])
+            assert source.is_file() or not source.is_relative_to(ROOT)
     scraped = (ROOT / "deploy/compose/prometheus.yml").read_text()
     for name in SERVICES:
         port = settings_from(services[name]["environment"]).metrics_address(name).split(":")[1]
@@ -187,9 +189,8 @@ def test_settings_of_every_type_reach_a_container_unchanged(kubernetes):
 
 
 def test_every_variable_that_is_named_is_a_setting():
-    tracked = ("git", "ls-files", "deploy", "docker-compose.yml", "docs/deploy.md")
-    paths = subprocess.run(tracked, cwd=ROOT, check=True, capture_output=True, text=True).stdout
-    text = "".join((ROOT / path).read_text() for path in paths.splitlines())
+    paths = [ROOT / "docker-compose.yml", ROOT / "docs/deploy.md", *ROOT.glob("deploy/**/*")]
+    text = "".join(p.read_text() for p in paths if p.is_file() and "secrets" not in p.parts[-3:])
     named = {name.lower() for name in re.findall(r"\bSKERRY_(\w+)", text)}
     # Those two are a client's.
     assert named - set(Settings.model_fields) == {"url", "api_key"}
