@@ -151,7 +151,7 @@ services:
     <<: *node
     command: [serve, volume]
     # Each VM's files belong to a uid of its own.
-    cap_add: [CHOWN, DAC_OVERRIDE, FOWNER]
+    cap_add: [CHOWN, DAC_OVERRIDE]
     volumes:
       - *sockets
       - ${NODE_HOME:-/var/lib/skerry-node}:${NODE_HOME:-/var/lib/skerry-node}:rslave

@@ -96,7 +96,7 @@ spec:
           {{- include "skerry.probes" $name | nindent 10 }}
           resources: {{ toJson $.Values.node.resources }}
           {{- if eq $name "volume" }}
-          {{- include "skerry.capabilities" (list "CHOWN" "DAC_OVERRIDE" "FOWNER") | nindent 10 }}
+          {{- include "skerry.capabilities" (list "CHOWN" "DAC_OVERRIDE") | nindent 10 }}
           volumeMounts:
             - {name: run, mountPath: /run, mountPropagation: HostToContainer}
             - {name: home, mountPath: {{ $home }}, mountPropagation: HostToContainer}
