@@ -170,7 +170,7 @@ def main() -> None:
     options = parser.parse_args()
     with own_stack(**NO_POOLS) as stack:
         stack.become_default()
-        print(f"{Client().nodes()[0].vmm}, {hardware()}, {options.rounds} rounds\n")
+        print(f"{Client().nodes.list()[0].vmm}, {hardware()}, {options.rounds} rounds\n")
         forks(options.rounds)
         checkpoints(stack.layout, options.rounds, options.history)
 

@@ -46,7 +46,7 @@ def measure(client: Client, rounds: int, slots: int) -> None:
     # The first round opens connections and makes the base snapshot, and is not counted.
     for number in range(rounds + 1):
         for side in sides if number % 2 else reversed(sides):
-            while number and client.nodes()[0].warm_slots < slots:
+            while number and client.nodes.list()[0].warm_slots < slots:
                 time.sleep(0.2)
             time.sleep(REST_SECONDS)
             started = time.perf_counter()
@@ -78,7 +78,7 @@ def main() -> None:
     for title, settings in (("from a warm pool", {}), ("with no pool", NO_POOLS)):
         with own_stack(**settings) as stack, Client(**vars(stack.connection)) as client:
             point_at(stack)
-            print(f"{title}, on {client.nodes()[0].vmm}")
+            print(f"{title}, on {client.nodes.list()[0].vmm}")
             measure(client, rounds, 0 if settings else STANDING_SLOTS)
 
 

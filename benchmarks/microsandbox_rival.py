@@ -143,7 +143,7 @@ async def settle(host: Any, warm: AsyncClient) -> None:
     async with asyncio.timeout(WAIT_SECONDS):
         while (
             await idle_share(host) < QUIET_IDLE_SHARE
-            or (await warm.nodes())[0].warm_slots < WARM_SLOTS
+            or (await warm.nodes.list())[0].warm_slots < WARM_SLOTS
         ):
             pass
 

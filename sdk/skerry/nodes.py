@@ -23,8 +23,6 @@ class AsyncNodes:
         """Returns them by name."""
         return await self._transport.pages("ListNodes", node_pb2.ListNodesRequest(), "nodes")
 
-    __call__ = list
-
     async def get(self, node: str) -> Node:
         """Finds one by its name."""
         found: Node = await self._transport.call_repeating(
@@ -74,7 +72,6 @@ class Nodes:
         self._inner = inner
 
     list = blocking(AsyncNodes.list)
-    __call__ = list
     get = blocking(AsyncNodes.get)
     drain = blocking(AsyncNodes.drain)
     wait_until_drained = blocking(AsyncNodes.wait_until_drained)

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from obstore.store import LocalStore, ObjectStore
 
-from skerry.errors import FailedPreconditionError, printable
+from skerry.errors import DataLossError, FailedPreconditionError, printable
 from skerry_common import files
 from skerry_common.settings import Settings
 from skerry_common.tasks import all_settled
@@ -31,9 +31,18 @@ async def make(settings: Settings, folder: Path) -> int:
     connection = await connect(url, patience_seconds=3)
     try:
         await connection.execute("SELECT pg_advisory_lock($1)", BACKUP_LOCK)
+        query = "SELECT DISTINCT organisation_id || '/' || unnest(stems) FROM snapshots"
+        needed = {row[0] for row in await connection.fetch(query)}
         # An object is stored before any row refers to it, so the database comes first.
         await _run("pg_dump", url, "--format=custom", f"--file={partial}")
-        copied, surplus = await _copy(objects.open_store(settings), copy)
+        source = objects.open_store(settings)
+        wanted, held = await _paths(source), await _paths(copy)
+        if lacking := needed - set(map(objects.stem_of, wanted)):
+            raise DataLossError(
+                f"the object store lacks what the database names, such as {min(lacking)}; check "
+                "object_store_url. Any earlier backup is as it was"
+            )
+        await _copy(source, copy, wanted - held)
         # With the connection, the lock would have gone, and objects might have.
         await connection.execute("SELECT")
     finally:
@@ -41,8 +50,8 @@ async def make(settings: Settings, folder: Path) -> int:
     os.sync()
     partial.replace(folder / _DUMP)
     files.sync(folder)
-    await copy.delete_async(surplus)
-    return copied
+    await copy.delete_async(list(held - wanted))
+    return len(wanted - held)
 
 
 async def restore(settings: Settings, folder: Path) -> int:
@@ -60,10 +69,12 @@ async def restore(settings: Settings, folder: Path) -> int:
         connection.terminate()
     if settings.objects_folder:
         settings.objects_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    copied, _ = await _copy(LocalStore(folder / _OBJECTS), objects.open_store(settings))
+    source, target = LocalStore(folder / _OBJECTS), objects.open_store(settings)
+    missing = await _paths(source) - await _paths(target)
+    await _copy(source, target, missing)
     options = "--single-transaction", "--no-owner", "--no-privileges"
     await _run("pg_restore", url, *options, str(folder / _DUMP))
-    return copied
+    return len(missing)
 
 
 def _database_url(settings: Settings) -> str:
@@ -75,23 +86,23 @@ def _database_url(settings: Settings) -> str:
     return settings.database_url
 
 
-async def _copy(source: ObjectStore, target: ObjectStore) -> tuple[int, list[str]]:
-    """An object never changes, so only missing ones are copied. Also returns the target's extra."""
-
-    async def paths(store: ObjectStore) -> set[str]:
+async def _paths(store: ObjectStore) -> set[str]:
+    """An object never changes, so its path says all."""
+    with objects.explaining():
         found = await store.list().collect_async()
-        return {each["path"] for each in found if objects.is_skerrys(each["path"])}
+    return {each["path"] for each in found if objects.is_skerrys(each["path"])}
+
+
+async def _copy(source: ObjectStore, target: ObjectStore, paths: set[str]) -> None:
+    left = iter(paths)
 
     async def copy_some() -> None:
-        for path in missing:
+        for path in left:
             content = await (await source.get_async(path)).bytes_async()
             await target.put_async(path, content, use_multipart=False)
 
     with objects.explaining():
-        wanted, held = await paths(source), await paths(target)
-        missing = iter(wanted - held)
         await all_settled(*(copy_some() for _ in range(_COPIES_AT_ONCE)))
-    return len(wanted - held), list(held - wanted)
 
 
 async def _run(program: str, url: str, *arguments: str) -> None:

@@ -66,8 +66,20 @@ class _Transaction(Database):
 
 
 @asynccontextmanager
-async def open_database(url: str, patience_seconds: float = 30) -> AsyncIterator[Database]:
-    """Waits for the server, and brings the schema up to date."""
+async def open_database(
+    url: str, patience_seconds: float = 30, idle_transaction_seconds: int = 0
+) -> AsyncIterator[Database]:
+    """Waits for the server, and brings the schema up to date.
+
+    With `idle_transaction_seconds`, a process that freezes or is cut off loses its row locks then.
+    """
+
+    async def prepare(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+        await _use_json(connection)
+        if idle_transaction_seconds:
+            timeout = f"'{idle_transaction_seconds}s'"
+            await connection.execute(f"SET idle_in_transaction_session_timeout = {timeout}")
+
     connection = await connect(url, patience_seconds)
     try:
         await migrate(connection)
@@ -80,7 +92,7 @@ async def open_database(url: str, patience_seconds: float = 30) -> AsyncIterator
         max_inactive_connection_lifetime=0,
         max_size=_POOL_SIZE,
         command_timeout=_TIMEOUT_SECONDS,
-        init=_use_json,
+        init=prepare,
         reset=_leave_as_is,
     )
     try:

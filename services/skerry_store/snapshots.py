@@ -61,6 +61,7 @@ async def delete_unused(database: Database) -> None:
 
 async def hold_off_backups(transaction: Database) -> None:
     """Until the transaction ends. It raises if one is being made."""
+    await transaction.rows("SET LOCAL idle_in_transaction_session_timeout = '10min'")
     query = "SELECT WHERE pg_try_advisory_xact_lock($1)"
     if not await transaction.rows(query, BACKUP_LOCK):
         raise AbortedError("a backup is being made")

@@ -56,6 +56,11 @@ async def mark_returned(transaction: Database, node: str) -> list[Placement]:
     ]
 
 
+async def mark_again(database: Database, id: str) -> None:
+    query = "UPDATE sandboxes SET lost_state = 'resuming' WHERE id = $1 AND state = 'failed'"
+    await database.rows(query, id)
+
+
 async def mark_given_up(database: Database, id: str) -> bool:
     """False if its node has come back."""
     query = "UPDATE sandboxes SET is_resident = false, lost_state = NULL"

@@ -4,7 +4,7 @@ import subprocess
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import cycle
 
 import pytest
@@ -209,6 +209,22 @@ def test_a_drain_with_nowhere_to_go_warns_and_stops_nothing(cluster):
         control.ok("node", "undrain", name)
 
 
+def test_a_drain_moves_only_as_many_as_there_is_room_for(cluster):
+    nodes = cluster.client.nodes
+    for name in (CUT, LEFT):
+        nodes.drain(name)
+    with ExitStack() as held:
+        pair = [held.enter_context(cluster.client.create()) for _ in range(2)]
+        nodes.undrain(LEFT)
+        hog = cluster.client.create(memory_mib=clusters.NODE_MEMORY_MIB - 512)
+        eventually(lambda: "memory free" in nodes.drain(DRAINED).problem)
+        assert sorted(map(state_and_node, pair)) == [("running", DRAINED), ("running", LEFT)]
+        hog.delete()
+        assert nodes.wait_until_drained(DRAINED).total == 2
+    for name in cluster.nodes:
+        nodes.undrain(name)
+
+
 def test_it_is_restored_from_a_backup_and_the_outage_ends_no_sandbox(
     cluster, internet, database_url, store, tmp_path
 ):
@@ -225,6 +241,8 @@ def test_it_is_restored_from_a_backup_and_the_outage_ends_no_sandbox(
     first = control.skerry("backup", tmp_path / "backup")
     assert (first.returncode, b"new objects: 0" in first.stderr) == (0, False), first.stderr
     assert b"new objects: 0" in control.skerry("backup", tmp_path / "backup").stderr
+    wrong = {"SKERRY_OBJECT_STORE_URL": "s3://first/mistyped"}
+    assert "store lacks" in control.complaint("backup", tmp_path / "backup", env=wrong)
     unknown = client.create()
     assert "in use by Skerry" in control.complaint("restore", tmp_path / "backup")
 

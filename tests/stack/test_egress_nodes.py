@@ -52,7 +52,9 @@ def node(stack, internet, near, tmp_path_factory):
     )
     with node.running("--join", folder / "token"):
         yield node
-    eventually(lambda: not next(n for n in stack.client.nodes() if n.name == "proxied").connected)
+    eventually(
+        lambda: not next(n for n in stack.client.nodes.list() if n.name == "proxied").connected
+    )
 
 
 @pytest.fixture(scope="module")

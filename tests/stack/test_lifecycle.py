@@ -201,7 +201,7 @@ def test_a_fork_has_the_policy_its_own_audit_trail_and_own_secrets_only_by_reque
 def test_a_fork_that_does_not_fit_makes_nothing(stack, box):
     before = stack.ok("ls", "-q")
     assert "count cannot be 101" in stack.complaint("fork", box.id, "-n", "101")
-    (node,) = (each for each in stack.client.nodes() if each.connected)
+    (node,) = (each for each in stack.client.nodes.list() if each.connected)
     checkpoint = box.checkpoint()
     # Each copy now asks for more than half of what is free.
     stack.sql(f"UPDATE snapshots SET memory_mib = {node.memory_mib * 2 // 3}")

@@ -35,7 +35,7 @@ async def test_what_hosts_report_decides_where_a_sandbox_goes(new_stack):
             await held.enter_async_context(host.joined(token))
             host.report(Load())
         await until(lambda: place() == "simulated-1")
-        await until(lambda: [node.warm_slots for node in stack.client.nodes()] == [2, 0])
+        await until(lambda: [node.warm_slots for node in stack.client.nodes.list()] == [2, 0])
         assert await asyncio.to_thread(place, POOLED.shape.memory_mib) == "simulated-0"
         # The first's next time is worked out with the second's, and only the second's comes.
         lasting = await asyncio.to_thread(stack.client.create)

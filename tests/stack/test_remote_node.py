@@ -22,7 +22,7 @@ def node(stack, tmp_path_factory):
     node = Stack(folder / "home", dataplane_listen=world.free_address(), node_memory_mib=10**7)
     with node.running("--join", token):
         yield node
-    eventually(lambda: not next(n for n in stack.client.nodes() if n.name == "far").connected)
+    eventually(lambda: not next(n for n in stack.client.nodes.list() if n.name == "far").connected)
 
 
 def refusal(responses):

@@ -49,7 +49,7 @@ def warm(stack, at_least=2, without=()):
 
     def known():
         found = slots(stack)[1]
-        is_known = stack.client.nodes()[0].warm_slots == len(found) >= at_least
+        is_known = stack.client.nodes.list()[0].warm_slots == len(found) >= at_least
         return is_known and found.isdisjoint(without) and found
 
     return eventually(known)

@@ -11,6 +11,7 @@ from tests.support.stack import SKERRY, Stack
 from tests.support.waiting import eventually
 
 CONTROL_ADDRESSES = ("10.90.0.1", "10.90.0.2")
+NODE_MEMORY_MIB = 3072
 _INSIDE = "10.90.0.0/16"
 _CUT = f"""
 table ip cut {{
@@ -36,7 +37,9 @@ class Node(Stack):
         )
         command = ("nsenter", f"--net={namespace.path}", SKERRY)
         own = {"node_name": self.name, "dataplane_listen": f"{self.ip}:7422"}
-        super().__init__(folder / self.name, command, **own, **settings)
+        super().__init__(
+            folder / self.name, command, node_memory_mib=NODE_MEMORY_MIB, **own, **settings
+        )
 
     @contextmanager
     def cut_off(self):

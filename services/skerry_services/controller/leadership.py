@@ -17,7 +17,7 @@ _LOCK = 0x536B_6572_7279_02
 _CHECK_SECONDS = 1
 _STANDBY_SECONDS = 0.25
 # PostgreSQL takes the lock from a leader that is frozen or cut off for so long.
-_SILENCE_SECONDS = 15
+SILENCE_SECONDS = 15
 
 _log = logging.getLogger(__name__)
 
@@ -28,12 +28,16 @@ class Lead:
         # By the monotonic clock. No other controller had taken over by then.
         self.confirmed_time = time.monotonic()
 
+    @property
+    def is_certain(self) -> bool:
+        return time.monotonic() - self.confirmed_time < SILENCE_SECONDS
+
     async def watch(self) -> NoReturn:
         """Raises once the lock may have passed to another controller."""
         with _losing_the_connection():
             while True:
                 asked_time = time.monotonic()
-                await self._connection.execute("SELECT", timeout=_SILENCE_SECONDS)
+                await self._connection.execute("SELECT", timeout=SILENCE_SECONDS)
                 self.confirmed_time = asked_time
                 await asyncio.sleep(_CHECK_SECONDS)
 
@@ -43,7 +47,7 @@ async def leading(url: str, on_standby: Callable[[], Awaitable[None]]) -> AsyncI
     connection = await connect(url, START_SECONDS)
     try:
         with _losing_the_connection():
-            await connection.execute(f"SET idle_session_timeout = '{_SILENCE_SECONDS}s'")
+            await connection.execute(f"SET idle_session_timeout = '{SILENCE_SECONDS}s'")
             if not await connection.fetchval("SELECT pg_try_advisory_lock($1)", _LOCK):
                 _log.info("another controller leads; this one stands by")
                 await on_standby()
@@ -58,7 +62,7 @@ async def _wait_for_lock(connection: "asyncpg.Connection[asyncpg.Record]") -> No
     while True:
         await asyncio.sleep(_STANDBY_SECONDS)
         query = "SELECT pg_try_advisory_lock($1)"
-        if await connection.fetchval(query, _LOCK, timeout=_SILENCE_SECONDS):
+        if await connection.fetchval(query, _LOCK, timeout=SILENCE_SECONDS):
             return
 
 

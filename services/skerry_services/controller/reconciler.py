@@ -192,6 +192,9 @@ class Reconciler:
 
     async def _place_again(self, sandbox: Sandbox, heads: Heads) -> Sandbox | None:
         """If its node is back already, the hello came too early to show that copy as stale."""
+        if sandbox.spec.restore_if_lost:
+            # That copy may have started, and its node's lease has yet to end.
+            return sandbox
         placed = await self._place(replace(sandbox, is_resident=False), heads)
         if placed and placed.node != sandbox.node and (old := self._fleet.get(sandbox.node or "")):
             in_background(remove_from(old, sandbox.id))

@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from skerry import errors
+from skerry.internal.v1 import controller_pb2 as pb
 from skerry_services.controller.fleet import Session
 from skerry_services.controller.roster import remove_from
 from skerry_services.controller.steps import Steps
@@ -15,6 +16,22 @@ from skerry_store.sandboxes import Heads, Sandbox, Spec
 
 class Move(Steps):
     """It is run once for each stage, as the sandbox's state says: leave, arrive, pause again."""
+
+    _target: Session | None = None
+
+    async def run(self) -> None:
+        """The memory that was set aside on the target is given back, unless it has gone there."""
+        id, target = self._sandbox.id, self._fleet.get(self._asked.target)
+        try:
+            await super().run()
+        finally:
+            if target := self._target or target:
+                now = await sandboxes.get(self._database, id)
+                is_on_its_way = now.state == State.SUSPENDED and not (
+                    (await operations.get(self._database, self._operation.id)).is_over
+                )
+                if not (is_on_its_way or (now.is_resident and now.node == target.node.name)):
+                    target.release(id)
 
     async def _move(self) -> None:
         sandbox, asked = self._sandbox, self._asked
@@ -32,6 +49,9 @@ class Move(Steps):
 
     async def _leave(self) -> None:
         """Most of it is copied while it runs, and it is stopped only once a node can take it."""
+        if self._has_begun and self._sandbox.state == State.RUNNING:
+            # An earlier run may have stopped it, and this one may not get so far.
+            await self._send(pb.Command(unpause=pb.UnpauseSandbox(sandbox_id=self._sandbox.id)))
         fingerprint = (await self._session()).fingerprint
         if all(s.is_leaving or s.fingerprint != fingerprint for s in self._fleet.connected()):
             raise errors.FailedPreconditionError(
@@ -43,7 +63,8 @@ class Move(Steps):
             id = result.snapshot.snapshot_id
         self._sandbox = sandbox = await sandboxes.get(self._database, self._sandbox.id)
         loose = replace(sandbox, is_resident=False)
-        target = await self._starter.choose(loose, sandbox.spec, Heads(id, id))
+        self._target = target = await self._starter.choose(loose, sandbox.spec, Heads(id, id))
+        target.reserve(sandbox.id, sandbox.spec.memory_mib)
         try:
             await self._starter.fetch(target, id)
         except errors.SkerryError as error:
@@ -68,9 +89,9 @@ class Move(Steps):
 
     async def _choose(self, sandbox: Sandbox, spec: Spec, heads: Heads | None) -> Session:
         """The node that has most of it already, if that can still take it."""
-        target = self._fleet.get(self._asked.target)
-        if target and not target.is_leaving:
-            with suppress(errors.ResourceExhaustedError):
+        with suppress(errors.ResourceExhaustedError, errors.UnavailableError):
+            # After a change of leader, it may be the last to join again.
+            if not (await self._fleet.session(self._asked.target)).is_leaving:
                 pinned = replace(sandbox, node=self._asked.target, is_resident=True)
                 return await super()._choose(pinned, spec, heads)
         return await super()._choose(sandbox, spec, heads)
@@ -98,6 +119,11 @@ class Restore(Steps):
                 cause = f"{stranded.cause(sandbox.node or '')}, and it is not restored yet: {error}"
                 await sandboxes.mark_failure(self._database, sandbox.id, cause)
             raise
+
+    async def _mark_not_started(self, transaction: Database, sandbox: Sandbox, cause: str) -> None:
+        """Its new node has nothing of it, so it is as stranded as before, and is tried again."""
+        await super()._mark_not_started(transaction, sandbox, cause)
+        await stranded.mark_again(transaction, sandbox.id)
 
     async def _mark_done(self, transaction: Database, made: list[str] | None = None) -> None:
         sandbox = self._sandbox

@@ -79,7 +79,9 @@ class Roster:
                 self._fleet.drop(name)
                 # Without its database the controller ends, and the next one corrects the record.
                 with suppress(UnavailableError):
-                    await nodes.mark_disconnected(self._database, name)
+                    # One that was frozen and replaced would speak of a node that has moved on.
+                    if self._lead.is_certain:
+                        await nodes.mark_disconnected(self._database, name)
 
     async def note(self, session: Session, report: pb.SandboxReport) -> None:
         if report.failure:

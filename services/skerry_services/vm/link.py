@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import grpc
@@ -44,7 +45,8 @@ class Link:
         self._load = load
         self._commands = commands
         self._on_welcome = on_welcome
-        self._last_complaint = ""
+        # With several controllers to try, a few take turns.
+        self._complaints: deque[str] = deque(maxlen=8)
 
     @retry(retry=retry_if_exception_type(errors.UnavailableError), wait=wait_random(0.05, 0.3))
     async def stay_joined(self) -> None:
@@ -62,7 +64,7 @@ class Link:
             async for message in stream:
                 if message.HasField("welcome"):
                     _log.info("joined the controller as node %s", hello.node.name)
-                    self._last_complaint = ""
+                    self._complaints.clear()
                     await self._on_welcome()
                 elif message.command.HasField("lease"):
                     in_background(self._commands.extend_lease(message.command.lease))
@@ -76,8 +78,8 @@ class Link:
             heart.cancel()
             # gRPC's task that reads the outbox would otherwise wait on it for ever.
             outbox.put_nowait(None)
-        if complaint != self._last_complaint:
-            self._last_complaint = complaint
+        if complaint not in self._complaints:
+            self._complaints.append(complaint)
             _log.warning("cannot join the controller: %s", complaint)
         raise errors.UnavailableError(complaint)
 

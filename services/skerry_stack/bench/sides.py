@@ -60,7 +60,7 @@ class Served:
         ]
 
     async def warm_slots(self) -> int:
-        return sum(node.warm_slots for node in await self.client.nodes())
+        return sum(node.warm_slots for node in await self.client.nodes.list())
 
 
 @dataclass(frozen=True)
