@@ -11,7 +11,7 @@ from obstore.store import LocalStore, ObjectStore
 
 from skerry.errors import DataLossError, FailedPreconditionError, printable
 from skerry_common import files
-from skerry_common.settings import Settings
+from skerry_common.settings import Settings, load
 from skerry_common.tasks import all_settled
 from skerry_services.controller import objects
 from skerry_store.database import connect
@@ -21,8 +21,9 @@ _DUMP, _OBJECTS = "database.dump", "objects"
 _COPIES_AT_ONCE = 8
 
 
-async def make(settings: Settings, folder: Path) -> int:
+async def make(folder: Path) -> int:
     """Returns how many objects were copied. An earlier backup there stays whole until this is."""
+    settings = load()
     url, partial = _database_url(settings), folder / f".{_DUMP}.partial"
     if folder.exists() and not (folder / _OBJECTS).exists() and any(folder.iterdir()):
         raise FailedPreconditionError(f"{folder} holds files that are no backup; give a new folder")
@@ -54,8 +55,9 @@ async def make(settings: Settings, folder: Path) -> int:
     return len(wanted - held)
 
 
-async def restore(settings: Settings, folder: Path) -> int:
+async def restore(folder: Path) -> int:
     """Into an empty database. Returns how many objects were copied."""
+    settings = load()
     url = _database_url(settings)
     if not ((folder / _DUMP).is_file() and (folder / _OBJECTS).is_dir()):
         raise FailedPreconditionError(f"{folder} holds no backup; `skerry backup` makes one")

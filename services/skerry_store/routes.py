@@ -8,6 +8,7 @@ from skerry_store import sandboxes
 from skerry_store.database import Database
 from skerry_store.keys import Caller
 
+_KEYS_TRIED = 32
 # By the prefix of an id: a row with its owner and its ingress.
 _OWNED = {
     "sbx": "organisation_id, project_id, ingress FROM sandboxes t WHERE state <> 'deleted' AND",
@@ -54,15 +55,21 @@ async def owner_and_ingress(database: Database, id: str) -> tuple[Caller, dict[s
 
 
 async def token_makers(database: Database, sandbox_id: str, limit: int) -> list[tuple[str, str]]:
-    """The sandbox's id with that of each key that can make its token. With no id: the latest."""
-    condition, extra = ("AND id = $3", [sandbox_id]) if sandbox_id else ("", [])
+    """The sandbox's id with that of each key that can make its token. With no id: the latest.
+
+    Projects take turns then, so that one with many keys does not crowd the others out.
+    """
+    condition, extra = ("AND id = $4", [sandbox_id]) if sandbox_id else ("", [])
     rows = await database.rows(
         f"""
         SELECT s.id, k.id AS key_id FROM (
             SELECT id, project_id, state_time FROM sandboxes WHERE state <> 'deleted' {condition}
             ORDER BY state_time DESC LIMIT $1
-        ) s JOIN active_keys k USING (project_id) WHERE role >= $2 ORDER BY state_time DESC LIMIT $1
+        ) s, LATERAL (
+            SELECT id FROM active_keys WHERE project_id = s.project_id AND role >= $2
+            ORDER BY create_time DESC LIMIT $3
+        ) k ORDER BY row_number() OVER (PARTITION BY project_id ORDER BY state_time DESC) LIMIT $1
         """,
-        *(limit, ROLE_MEMBER, *extra),
+        *(limit, ROLE_MEMBER, limit if sandbox_id else _KEYS_TRIED, *extra),
     )
     return [(row["id"], row["key_id"]) for row in rows]

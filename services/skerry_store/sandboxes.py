@@ -275,15 +275,15 @@ async def mark_changed(database: Database, id: str, chosen: Mapping[str, object]
 
 
 async def mark_bounds_changed(database: Database, project_id: str) -> list[str]:
-    """For a new ceiling or new internal ranges. Returns the sandboxes that are awake."""
+    """For a new ceiling or new internal ranges. Returns the sandboxes that may be awake."""
     rows = await database.rows(
         """
         UPDATE sandboxes SET egress_version = egress_version + 1
-        WHERE project_id = $1 AND state <> 'deleted' RETURNING id, state
+        WHERE project_id = $1 AND state <> 'deleted' RETURNING id, state, lost_state
         """,
         project_id,
     )
-    return [row["id"] for row in rows if row["state"] in AWAKE]
+    return [row["id"] for row in rows if row["state"] in AWAKE or row["lost_state"] in AWAKE]
 
 
 async def mark_egress_applied(database: Database, id: str, version: int) -> None:

@@ -20,6 +20,8 @@ class Mount:
     path: str
     read_only: bool
     is_clone: bool = False
+    # A clone takes as much of its project's storage again.
+    size_mib: int = 0
 
     @property
     def writes_back(self) -> bool:

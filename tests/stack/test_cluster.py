@@ -150,6 +150,7 @@ def test_it_serves_through_a_drain_a_lost_node_and_the_leaders_death(
         assert (kept.refresh().state, kept.info.failure) == ("failed", f"its node, {CUT}, is lost")
         with pytest.raises(errors.FailedPreconditionError, match="roll it back to a checkpoint"):
             kept.reboot()
+        assert "is lost" in control.complaint("project", "set", "default", "--ceiling", "api.test")
         rolled_back.rollback(checkpoints[rolled_back])
         next_round()
 
@@ -183,6 +184,7 @@ def test_it_serves_through_a_drain_a_lost_node_and_the_leaders_death(
     eventually(lambda: all(kept.id in trace for trace in cut.sandbox_traces()))
     for sandbox, counter in counters.items():
         counter.step(sandbox)
+    control.ok("project", "set", "default", "--no-ceiling")
     addresses = callers[restored]()
     assert addresses == sorted(addresses)
     for sandbox in (*counters, failed):

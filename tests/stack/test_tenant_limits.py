@@ -104,6 +104,14 @@ def test_every_path_that_takes_resources_is_refused_and_loses_nothing(stack, ten
     assert [each.id for each in box.processes.list()] == [process.id]
 
 
+def test_a_forks_clone_of_a_volume_counts_as_storage(tenant):
+    tenant.member.volumes.create("data", size_mib=64)
+    box = tenant.member.create(volumes="data:/data")
+    tenant.limit(storage_mib=2 * DISK + 64)
+    with refused("QUOTA_EXCEEDED", f"would take it to {2 * DISK + 128};"):
+        box.fork()
+
+
 def test_a_ceiling_bounds_every_policy_and_a_lower_one_closes_connections(stack, tenant, internet):
     ceiling = Rules(["*.test", f"tcp://db.test:{net.ECHO_PORT}"], ["api.test/admin"])
     tenant.limit(egress_ceiling=ceiling, egress_default=Rules("api.test"))

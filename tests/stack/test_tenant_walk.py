@@ -52,7 +52,9 @@ class Victim:
     def __init__(self, stack, tenant):
         self.tenant, self.secret = tenant, tenant.key("admin")
         self.client = client = Client(stack.address, self.secret)
-        self.template = client.templates.build("victims", dockerfile="FROM base\n", memory_mib=256)
+        self.template = client.templates.build(
+            "victims", dockerfile=f"FROM base\nENV B={SECRET_VALUE}\n", memory_mib=256
+        )
         self.sandbox = box = client.create(template="victims", env={"A": SECRET_VALUE})
         client.secrets.set("victims", SECRET_VALUE, hosts="api.test")
         upload = json.load(

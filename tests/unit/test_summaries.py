@@ -53,3 +53,9 @@ def test_a_long_command_is_cut_and_leaves_room_for_the_rest():
     line = summaries.of_request(request, "")
     assert line.endswith('... env=["A"] user="ada"')
     assert (len(line) < 800, line.isascii(), line.isprintable()) == (True, True, True)
+
+
+def test_many_long_values_do_not_push_out_the_user():
+    env = {f"VARIABLE_{number}": "" for number in range(100)}
+    request = process_pb2.RunProcessRequest(argv=["a"] * 1000, env=env, user="root")
+    assert summaries.of_request(request, "").startswith('user="root" argv=["a",')

@@ -15,18 +15,16 @@ Folder = Annotated[Path, typer.Argument(metavar="FOLDER", resolve_path=True)]
 @app.command()
 def backup(folder: Folder) -> None:
     """Copy the database and the object store to a folder, or bring the copy there up to date."""
-    from skerry_common import settings
     from skerry_stack import backups
 
-    count = asyncio.run(backups.make(settings.load(), folder))
+    count = asyncio.run(backups.make(folder))
     print(f"The backup is in {folder}; new objects: {count}. It has no keys.", file=sys.stderr)
 
 
 @app.command()
 def restore(folder: Folder) -> None:
     """Fill an empty database, and the object store, from a backup."""
-    from skerry_common import settings
     from skerry_stack import backups
 
-    count = asyncio.run(backups.restore(settings.load(), folder))
+    count = asyncio.run(backups.restore(folder))
     print(f"It is restored; objects copied: {count}. Start it with its keys.", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 from skerry.v1 import sandbox_pb2 as pb
 from skerry.v1.role_pb2 import ROLE_MEMBER
+from skerry.v1.template_pb2 import Build, Template
 from skerry_services.api import timing
 from skerry_store.sandboxes import Sandbox
 
@@ -15,7 +16,10 @@ def to_message(sandbox: Sandbox) -> pb.Sandbox:
         for name, value in vars(spec).items()
         if name in pb.Sandbox.DESCRIPTOR.fields_by_name
     }
-    chosen["volumes"] = [vars(mount) for mount in spec.volumes]
+    chosen["volumes"] = [
+        {name: getattr(mount, name) for name in pb.VolumeMount.DESCRIPTOR.fields_by_name}
+        for mount in spec.volumes
+    ]
     message = pb.Sandbox(
         id=sandbox.id,
         idle=timing.to_message(pb.IdlePolicy, spec.timers),
@@ -45,6 +49,19 @@ def for_role(message: pb.Sandbox, role: int) -> pb.Sandbox:
             values.update(dict.fromkeys(values, ""))
         for rule in message.policy.headers:
             rule.value = ""
+    return message
+
+
+def template_for_role(message: Template, role: int) -> Template:
+    if role < ROLE_MEMBER:
+        message.env.update(dict.fromkeys(message.env, ""))
+    return message
+
+
+def build_for_role(message: Build, role: int) -> Build:
+    """Why it failed can quote its log, which is not a viewer's to read."""
+    if role < ROLE_MEMBER and message.failure:
+        message.failure, message.failure_output = "a member's key shows why", ""
     return message
 
 

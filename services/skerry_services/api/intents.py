@@ -31,6 +31,7 @@ from skerry_store import (
     sandboxes,
     secrets,
     slots,
+    stranded,
     volumes,
 )
 from skerry_store.database import Database
@@ -229,6 +230,10 @@ class Intents:
             for id in awake:
                 try:
                     await self._reconcile(id)
+                    sandbox = await sandboxes.get(self._database, id)
+                    if sandbox.is_stranded:
+                        cause = stranded.cause(sandbox.node or "")
+                        raise errors.UnavailableError(cause, "NODE_LOST")
                 except errors.SkerryError as error:
                     behind.append(error)
 

@@ -29,7 +29,7 @@ async def add(database: Database, spec: Spec, asked: Sequence[VolumeMount]) -> S
         volume = await volumes.find(database, caller().project_id, each.volume)
         if any(mount.volume == volume.id and not mount.is_clone for mount in mounts):
             raise InvalidArgumentError(f"volume {volume.name} is given twice; give it once")
-        mounts.append(Mount(volume.id, path, each.read_only))
+        mounts.append(Mount(volume.id, path, each.read_only, size_mib=volume.size_mib))
     for first, second in itertools.permutations(mounts, 2):
         if PurePosixPath(second.path).is_relative_to(first.path):
             raise InvalidArgumentError(

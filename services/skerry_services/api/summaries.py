@@ -24,7 +24,8 @@ _KEPT_TEXT = {
 }
 _MAX_VALUE_LENGTH = 512
 _MAX_LENGTH = 800
-_MAX_ITEMS = 64
+# More than a value has room for, so a list that is cut ends in dots too.
+_MAX_ITEMS = 256
 
 
 def sandbox_in(request: Any) -> str:
@@ -40,11 +41,14 @@ def sandbox_in(request: Any) -> str:
 
 def of_request(request: Message, sandbox_id: str) -> str:
     """Without the sandbox's id, which has a place of its own in a record."""
-    words = (
+    words = [
         f"{name}={_clip(json.dumps(value, separators=(',', ':')), _MAX_VALUE_LENGTH)}"
         for name, value in _fields(request, "")
         if value != sandbox_id
-    )
+    ]
+    # So that no long value pushes out a short one, such as the user.
+    if len(" ".join(words)) > _MAX_LENGTH:
+        words.sort(key=len)
     return _clip(" ".join(words), _MAX_LENGTH)
 
 

@@ -11,9 +11,10 @@ from skerry_common.calling import ACCEPTED
 from skerry_common.interceptor import Context, ends_with_caller
 from skerry_common.validation import check_request_id, check_text
 from skerry_services.api import egress
-from skerry_services.api.auth import admit, caller
+from skerry_services.api.auth import admit, bearer, caller
 from skerry_services.api.builds import catalogue, order, sources, uploading
 from skerry_services.api.builds.runner import Runner, check_tag_count
+from skerry_services.api.describing import build_for_role, template_for_role
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
 from skerry_store import builds, receipts, templates, uploads
@@ -33,7 +34,8 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
         self._runner = Runner(parts)
 
     async def GetTemplate(self, request: pb.GetTemplateRequest, context: Context) -> pb.Template:
-        return (await sources.find(self._database, request.template)).to_message()
+        template = await sources.find(self._database, request.template)
+        return template_for_role(template.to_message(), bearer().role)
 
     async def ListTemplates(
         self, request: pb.ListTemplatesRequest, context: Context
@@ -42,7 +44,8 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
         query = (caller().project_id, request.name)
         page = Page(request.page_size, request.page_token, ("templates", query))
         found = await templates.page(self._database, *query, page.after, page.fetch)
-        items, token = page.cut([each.to_message() for each in found], templates.position)
+        shown = [template_for_role(each.to_message(), bearer().role) for each in found]
+        items, token = page.cut(shown, templates.position)
         return pb.ListTemplatesResponse(templates=items, next_page_token=token)
 
     async def TagTemplate(self, request: pb.TagTemplateRequest, context: Context) -> pb.Template:
@@ -102,7 +105,7 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
         return (await self._runner.begin(checked, may_join=may_join)).to_message()
 
     async def GetBuild(self, request: pb.GetBuildRequest, context: Context) -> pb.Build:
-        return (await self._find_build(request.build)).to_message()
+        return build_for_role((await self._find_build(request.build)).to_message(), bearer().role)
 
     async def ListBuilds(
         self, request: pb.ListBuildsRequest, context: Context
@@ -111,7 +114,8 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
         query = (caller().project_id, request.name)
         page = Page(request.page_size, request.page_token, ("builds", query))
         found = await builds.page(self._database, *query, page.after, page.fetch)
-        items, token = page.cut([each.to_message() for each in found], templates.position)
+        shown = [build_for_role(each.to_message(), bearer().role) for each in found]
+        items, token = page.cut(shown, templates.position)
         return pb.ListBuildsResponse(builds=items, next_page_token=token)
 
     async def WatchBuild(

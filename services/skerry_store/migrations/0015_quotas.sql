@@ -7,6 +7,11 @@ ALTER TABLE sandboxes
     ADD next_memory_mib integer,
     ADD next_disk_mib integer;
 
+CREATE FUNCTION clones_mib(mounts jsonb) RETURNS integer LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(sum((mount -> 'size_mib')::integer), 0)::integer
+    FROM jsonb_array_elements(mounts) mount WHERE (mount -> 'is_clone')::boolean
+$$;
+
 ALTER TABLE sandboxes
     ADD held_vcpus integer GENERATED ALWAYS AS (CASE
         WHEN state = 'resuming' THEN coalesce(next_vcpus, vcpus)
@@ -17,8 +22,9 @@ ALTER TABLE sandboxes
         WHEN state IN ('creating', 'running', 'paused') THEN memory_mib ELSE 0
     END) STORED,
     ADD held_disk_mib integer GENERATED ALWAYS AS (CASE
-        WHEN state = 'resuming' THEN greatest(next_disk_mib, disk_mib)
-        WHEN state IN ('deleting', 'deleted') THEN 0 ELSE disk_mib
+        WHEN state IN ('deleting', 'deleted') THEN 0
+        ELSE CASE state WHEN 'resuming' THEN greatest(next_disk_mib, disk_mib) ELSE disk_mib END
+            + CASE volumes WHEN '[]' THEN 0 ELSE clones_mib(volumes) END
     END) STORED;
 
 -- The sandboxes that are between two nodes by the platform's doing. Like those whose node is lost,
