@@ -113,6 +113,8 @@ def test_pages_are_whole_and_old_records_expire(stack, client):
 
 async def test_a_cap_pushes_out_only_a_sandboxs_oldest_of_the_same_kind(stack, client):
     id, log = client.sandbox.id, stack.client.audit
+    client.sandbox.resume()
+    calls = eventually(lambda: log.list(sandbox=id, kinds="call"))
     for number in range(3):
         client.lookup(f"{number}.capped.example")
     eventually(lambda: log.list(host="2.capped.example"))
@@ -121,7 +123,7 @@ async def test_a_cap_pushes_out_only_a_sandboxs_oldest_of_the_same_kind(stack, c
         await audit.trim(database, id, AuditRecord.KIND_DENY, kept=2)
     assert [each.host[0] for each in log.list(sandbox=id, kinds="deny")] == ["1", "2"]
     assert log.list(sandbox=id, kinds="allow") == allowed != []
-    assert log.list(sandbox=id, kinds="call")[0].method == "CreateSandbox"
+    assert log.list(sandbox=id, kinds="call")[0] == calls[0]
 
 
 def test_rules_come_back_in_one_spelling(stack, client):

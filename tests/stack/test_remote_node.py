@@ -11,6 +11,7 @@ from tests.support import holders, world
 from tests.support.counter import Counter
 from tests.support.holders import dial
 from tests.support.stack import Stack
+from tests.support.tenants import Tenant
 from tests.support.waiting import eventually
 
 
@@ -39,9 +40,10 @@ def test_a_sandbox_runs_on_the_remote_node(stack, node):
     assert node.sandbox_traces() == set()
 
 
-def test_a_node_that_stops_hands_what_it_runs_to_another(stack, node):
-    with stack.client.create() as sandbox:
+def test_a_node_that_stops_hands_what_it_runs_to_another_whatever_the_quota(stack, node):
+    with Tenant(stack) as tenant, tenant.member.create() as sandbox:
         counter = Counter.start(sandbox)
+        tenant.limit(sandboxes=0, vcpus=0, memory_mib=0, storage_mib=0)
         node.ok("down")
         info = sandbox.refresh()
         assert (info.state, info.node, node.kernel_traces()) == ("running", "local", [])

@@ -17,6 +17,7 @@ from skerry.internal.v1.controller_pb2_grpc import ControllerServiceStub
 from skerry.v1 import sandbox_pb2, sandbox_pb2_grpc
 from skerry_common.calling import dial
 from tests.support.stack import Stack
+from tests.support.tenants import Tenant, refused
 from tests.support.waiting import eventually
 from tests.support.web import Web
 
@@ -124,8 +125,10 @@ def by_http(stack):
 
 def test_a_create_that_is_refused_or_repeated_uses_up_no_slot(stack):
     with stack.client.create(name="taken", request_id="once") as first:
-        waiting = warm(stack)
+        waiting, full = warm(stack), Tenant(stack, sandboxes=0).member
         for _ in range(6):
+            with refused("QUOTA_EXCEEDED"):
+                full.create()
             with pytest.raises(errors.AlreadyExistsError):
                 stack.client.create(name="taken")
             assert stack.client.create(name="taken", request_id="once").id == first.id
