@@ -18,10 +18,12 @@ from skerry.errors import (
 from skerry.v1 import template_pb2
 from skerry_common import ids, rules
 from skerry_common.web import PIECE_BYTES
+from skerry_services.api import tokens
 from skerry_services.api.builds import dockerfile, words
 from skerry_services.e2b import failures, limits, wire
 from skerry_services.e2b.control import names, network, steps
 from skerry_services.e2b.envd.processes import whole_characters
+from skerry_services.e2b.ports import visits
 
 ALL = "0.0.0.0/0"
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=30)
@@ -196,3 +198,10 @@ def test_an_sdk_is_told_when_to_try_again_and_when_to_show_the_error():
     assert (full.status, full.headers["Retry-After"]) == (503, "5")
     building = failures.of(UnavailableError("at step 2", "TEMPLATE_BUILDING")).as_response()
     assert (building.status, building.headers["Should-Retry"]) == (503, "false")
+
+
+@pytest.mark.parametrize("expiry", [0, 2_000_000_000])
+@pytest.mark.parametrize("kind", tokens.Kind)
+def test_whatever_the_api_signs_is_known_for_a_credential_and_so_kept_from_guests(kind, expiry):
+    token = tokens.sign(b"key", tokens.Grant(ids.new("sbx"), kind, ids.new("key"), expiry))
+    assert visits.CREDENTIAL.fullmatch(token)

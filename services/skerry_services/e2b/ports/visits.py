@@ -28,7 +28,9 @@ _HOP_BY_HOP = {
     *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"),
     *("proxy-authenticate", "proxy-authorization", "proxy-connection"),
 }
-_CREDENTIAL = re.compile(r"(?:skr_|e2b_|(?:sbx|vol)-[a-z2-7]{20}\.[a-z]+\.)[0-9a-f]{64}")
+# A token is what it opens, its kind, its key's id, any details, and a seal.
+_TOKEN_START = r"(?:sbx|vol|prj)-[a-z2-7]{20}\.[a-z]+\.key-[a-z2-7]{20}\.(?:[\w-]+\.)?"
+CREDENTIAL = re.compile(f"(?:skr_|e2b_|{_TOKEN_START})[0-9a-f]{{64}}")
 
 
 @dataclass
@@ -46,7 +48,7 @@ async def admit(request: web.Request, target: Target) -> Visit:
         raise InvalidArgumentError("this is not a forward proxy; ask for a path")
     token = request.headers.get(TOKEN_HEADER, "")
     # A guest's own server may have a use for that header.
-    token = token if _CREDENTIAL.fullmatch(token) else ""
+    token = token if CREDENTIAL.fullmatch(token) else ""
     api = request.app[API].acting_as(token or request.headers.get(TRAFFIC_HEADER, "").strip())
     try:
         ingress = await api.call_repeating("GetIngress", GetIngressRequest(sandbox=target.sandbox))
@@ -84,7 +86,7 @@ def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
 
 def _to_guest(request: web.Request, target: Target, mask: str) -> CIMultiDict[str]:
     passed = end_to_end(request.headers).items()
-    headers = CIMultiDict((name, value) for name, value in passed if not _CREDENTIAL.search(value))
+    headers = CIMultiDict((name, value) for name, value in passed if not CREDENTIAL.search(value))
     for name in (ID_HEADER, PORT_HEADER, TRAFFIC_HEADER):
         headers.popall(name, None)
     headers["X-Forwarded-Host"] = host = headers.get("Host", "localhost")
