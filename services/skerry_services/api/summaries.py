@@ -24,6 +24,7 @@ _KEPT_TEXT = {
 }
 _MAX_VALUE_LENGTH = 512
 _MAX_LENGTH = 800
+_SHORT_LENGTH = 100
 # More than a value has room for, so a list that is cut ends in dots too.
 _MAX_ITEMS = 256
 
@@ -48,7 +49,7 @@ def of_request(request: Message, sandbox_id: str) -> str:
     ]
     # So that no long value pushes out a short one, such as the user.
     if len(" ".join(words)) > _MAX_LENGTH:
-        words.sort(key=len)
+        words.sort(key=lambda word: len(word) > _SHORT_LENGTH)
     return _clip(" ".join(words), _MAX_LENGTH)
 
 

@@ -71,7 +71,7 @@ class Load:
     @retry(retry=retry_if_exception_type(SkerryError), wait=wait_fixed(0.5))
     async def _watch_pool(self, workers: Workers) -> None:
         with naming_failures("the node's volume service"):
-            async for pool in workers.volume.WatchPool(volume_pb2.GetPoolRequest()):
+            async for pool in workers.volume.WatchPool(volume_pb2.WatchPoolRequest()):
                 self.note_pool(pool)
 
     async def _watch_processors(self) -> None:

@@ -112,7 +112,7 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
         return self._pool.describe()
 
     async def WatchPool(
-        self, request: pb.GetPoolRequest, context: Context
+        self, request: pb.WatchPoolRequest, context: Context
     ) -> AsyncIterator[pb.Pool]:
         last = None
         while True:

@@ -27,7 +27,7 @@ ALTER TABLE api_keys
 CREATE INDEX api_keys_project ON api_keys (project_id);
 
 CREATE VIEW active_keys AS
-SELECT id, project_id, role, expire_time FROM api_keys
+SELECT id, project_id, role, create_time, expire_time FROM api_keys
 WHERE revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now());
 
 -- A link ends with the key that made it, and for these that is not known.

@@ -32,7 +32,8 @@ class _DiskPressureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DiskPres
     DISK_PRESSURE_FULL: _DiskPressure.ValueType  # 2
     """What is left is kept for the machines that already run."""
 
-class DiskPressure(_DiskPressure, metaclass=_DiskPressureEnumTypeWrapper): ...
+class DiskPressure(_DiskPressure, metaclass=_DiskPressureEnumTypeWrapper):
+    """How short of room a node's pool is."""
 
 DISK_PRESSURE_UNSPECIFIED: DiskPressure.ValueType  # 0
 """There is room."""

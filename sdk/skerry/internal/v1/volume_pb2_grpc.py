@@ -94,7 +94,7 @@ class VolumeServiceStub:
                 _registered_method=True)
         self.WatchPool = channel.unary_stream(
                 '/skerry.internal.v1.VolumeService/WatchPool',
-                request_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.GetPoolRequest.SerializeToString,
+                request_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.WatchPoolRequest.SerializeToString,
                 response_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.Pool.FromString,
                 _registered_method=True)
 
@@ -248,7 +248,7 @@ def add_VolumeServiceServicer_to_server(servicer, server):
             ),
             'WatchPool': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchPool,
-                    request_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.GetPoolRequest.FromString,
+                    request_deserializer=skerry_dot_internal_dot_v1_dot_volume__pb2.WatchPoolRequest.FromString,
                     response_serializer=skerry_dot_internal_dot_v1_dot_volume__pb2.Pool.SerializeToString,
             ),
     }
@@ -575,7 +575,7 @@ class VolumeService:
             request,
             target,
             '/skerry.internal.v1.VolumeService/WatchPool',
-            skerry_dot_internal_dot_v1_dot_volume__pb2.GetPoolRequest.SerializeToString,
+            skerry_dot_internal_dot_v1_dot_volume__pb2.WatchPoolRequest.SerializeToString,
             skerry_dot_internal_dot_v1_dot_volume__pb2.Pool.FromString,
             options,
             channel_credentials,

@@ -59,7 +59,7 @@ class VolumeServiceStub:
     """Removes a snapshot. Machines restored from it are not harmed."""
     GetPool: _grpc.UnaryUnaryMultiCallable[_volume_pb2.GetPoolRequest, _volume_pb2.Pool]
     """Describes the pool."""
-    WatchPool: _grpc.UnaryStreamMultiCallable[_volume_pb2.GetPoolRequest, _volume_pb2.Pool]
+    WatchPool: _grpc.UnaryStreamMultiCallable[_volume_pb2.WatchPoolRequest, _volume_pb2.Pool]
     """Describes the pool at once, and again whenever it has changed."""
 
 @_typing.type_check_only
@@ -91,7 +91,7 @@ class VolumeServiceAsyncStub(VolumeServiceStub):
     """Removes a snapshot. Machines restored from it are not harmed."""
     GetPool: _aio.UnaryUnaryMultiCallable[_volume_pb2.GetPoolRequest, _volume_pb2.Pool]  # type: ignore[assignment]
     """Describes the pool."""
-    WatchPool: _aio.UnaryStreamMultiCallable[_volume_pb2.GetPoolRequest, _volume_pb2.Pool]  # type: ignore[assignment]
+    WatchPool: _aio.UnaryStreamMultiCallable[_volume_pb2.WatchPoolRequest, _volume_pb2.Pool]  # type: ignore[assignment]
     """Describes the pool at once, and again whenever it has changed."""
 
 class VolumeServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -190,7 +190,7 @@ class VolumeServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def WatchPool(
         self,
-        request: _volume_pb2.GetPoolRequest,
+        request: _volume_pb2.WatchPoolRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_volume_pb2.Pool], _abc.AsyncIterator[_volume_pb2.Pool]]:
         """Describes the pool at once, and again whenever it has changed."""
