@@ -103,6 +103,9 @@ def running(folder, internet, database_url, s3, bucket):
         "credential_address": ",".join(f"{ip}:7423" for ip in CONTROL_ADDRESSES),
     }
     shared = {"database_url": database_url, "object_store_url": f"s3://{bucket}/skerry"}
+    # The site writes to the nodes long after they have gone, and the ICMP errors that would answer
+    # it would count as contact in some later test.
+    world.ip("route", "replace", "blackhole", _INSIDE)
     with ExitStack() as held:
         controls, nodes = [], []
         for ip in CONTROL_ADDRESSES:
