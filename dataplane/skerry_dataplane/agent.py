@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 
 from skerry.internal.v1.common_pb2 import ChangeMarks
-from skerry_common import ids
+from skerry_common import formats, ids
 from skerry_dataplane import processes
 from skerry_dataplane.calls import (
     explaining,
@@ -18,8 +18,8 @@ from skerry_dataplane.calls import (
     tell,
 )
 from skerry_dataplane.machine import Machine
-from skerry_guest import protocol, wiring
-from skerry_guest.protocol import Frame, ProtocolError
+from skerry_guest import wiring
+from skerry_guest.protocol import Frame
 
 
 async def wake(
@@ -51,8 +51,8 @@ async def wake(
             await connection.send(header, os.urandom(64))
             if is_warm:
                 await connection.send({"time_ns": time.time_ns()})
-            if (await receive(connection)).header.get("version") != protocol.VERSION:
-                raise ProtocolError("it speaks another version of the protocol")
+            version = number(await receive(connection), "version")
+            formats.AGENT_PROTOCOL.check(version, f"the agent in sandbox {machine.id}", "its node")
             if not is_warm:
                 await connection.send({"time_ns": time.time_ns()})
             await receive(connection)

@@ -1,7 +1,6 @@
 """Stopping a machine: for as long as its owner likes, or for the moment that a snapshot takes."""
 
 import asyncio
-import json
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -10,14 +9,13 @@ from pathlib import Path
 from skerry import limits
 from skerry.errors import DeadlineExceededError, SkerryError
 from skerry.internal.v1.common_pb2 import ChangeMarks, IdleCondition
-from skerry_common import btrfs, files
+from skerry_common import btrfs, files, formats
 from skerry_common.layout import FROZEN, LIVE_FILES
 from skerry_dataplane import agent
 from skerry_dataplane.jail import GUEST_FILES
 from skerry_dataplane.machine import Machine
 from skerry_dataplane.vmm.driver import Ballooning
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 
 # What a guest is given for a step that the operation can do without.
@@ -89,8 +87,8 @@ async def save(machine: Machine, live: Path, folder: Path) -> float:
     # A snapshot keeps the kernel and tools that it was made with.
     for name in GUEST_FILES:
         (folder / name).hardlink_to(machine.jail.folder / name)
-    manifest = {"format": FORMAT, "vmm": machine.driver.fingerprint, "shape": asdict(machine.shape)}
-    (folder / MANIFEST).write_text(json.dumps(manifest))
+    manifest = {"vmm": machine.driver.fingerprint, "shape": asdict(machine.shape)}
+    (folder / MANIFEST).write_bytes(formats.SNAPSHOT_MANIFEST.dumps(manifest))
     # What is written out now need not be in the freeze. A second pass takes what came meanwhile.
     for name in [name for name in LIVE_FILES if (live / name).exists()] * 2:
         await asyncio.to_thread(files.sync, live / name)

@@ -1,7 +1,6 @@
 """The node's machines: boot, restore, save, delete, and adoption after a restart."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -12,7 +11,7 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from skerry.errors import AbortedError, FailedPreconditionError, NotFoundError
 from skerry.internal.v1.common_pb2 import Mount
-from skerry_common import files, ids, telemetry
+from skerry_common import files, formats, ids, telemetry
 from skerry_common.calling import NOT_AWAKE
 from skerry_common.installation import FIRST_MACHINE_UID, UID_BLOCK
 from skerry_common.layout import DISK, MEMORY, SNAPSHOT_PREFIX, Layout, file_in
@@ -48,8 +47,10 @@ class Machines:
         cgroup.prepare(self._layout.stack_name)
         for record in self._layout.jails.glob(f"{self.driver.name}/*/{_RECORD}"):
             group = self._cgroup(record.parent.name)
-            if len(pids := group.pids()) == 1:
-                saved = json.loads(record.read_bytes())
+            # A newer Skerry's VM is refused here, before anything is cleared away.
+            pids = group.pids()
+            saved = formats.MACHINE_RECORD.loads(record.read_bytes(), record) if pids else {}
+            if len(pids) == 1:
                 jail = self._jail(record.parent.name, saved["uid"])
                 machine = Machine(self.driver, jail, group, Shape(**saved["shape"]))
                 machine.watch(pids[0])
@@ -168,8 +169,10 @@ class Machines:
             machine = self._machines[id]
             async with self._removed_on_failure(id):
                 yield machine
-                record = {"uid": machine.jail.uid, "shape": asdict(shape)}
-                files.write_atomically(machine.jail.folder / _RECORD, json.dumps(record).encode())
+                record = formats.MACHINE_RECORD.dumps(
+                    {"uid": machine.jail.uid, "shape": asdict(shape)}
+                )
+                files.write_atomically(machine.jail.folder / _RECORD, record)
                 self._mark_ready(machine)
 
     async def _start(self, id: str, guest: Path, shape: Shape, snapshot: Path | None) -> None:
@@ -218,11 +221,12 @@ class Machines:
             await asyncio.to_thread(jails.remove, folder)
 
     def _read_shape(self, snapshot: Path) -> Shape:
+        path = snapshot / freezing.MANIFEST
         try:
-            manifest = json.loads((snapshot / freezing.MANIFEST).read_bytes())
+            manifest = formats.SNAPSHOT_MANIFEST.loads(path.read_bytes(), path)
         except FileNotFoundError:
             raise NotFoundError(f"snapshot {snapshot.name} is not in the node's pool") from None
-        if (manifest["format"], manifest["vmm"]) != (freezing.FORMAT, self.driver.fingerprint):
+        if manifest["vmm"] != self.driver.fingerprint:
             raise FailedPreconditionError(
                 f"snapshot {snapshot.name} was made by {manifest['vmm']}, "
                 f"and cannot load on {self.driver.fingerprint}",

@@ -41,7 +41,8 @@ class Certificates:
         self._issuer: Issuer | None = None
         self._leaf_key = certificates.new_key()
         self._contexts: dict[str, ssl.SSLContext] = {}
-        with suppress(OSError, ValueError):
+        # Only a cache, so whatever else is there is passed over.
+        with suppress(OSError, ValueError, TypeError, AttributeError):
             self._issuer = Issuer.from_pem(*json.loads(path.read_bytes()))
         expiry.report("egress", lambda: self._issuer.pem if self._issuer else "")
         expiry.report("egress_root", lambda: self.root)

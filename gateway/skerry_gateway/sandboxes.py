@@ -4,6 +4,7 @@ Policies are kept on disk, so a gateway that restarts needs nobody's help to enf
 """
 
 import asyncio
+import base64
 import logging
 import socket
 from collections.abc import Collection, Sequence
@@ -13,10 +14,10 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from skerry.errors import InvalidArgumentError
+from skerry.errors import DataLossError, InvalidArgumentError
 from skerry.internal.v1.gateway_pb2 import Egress
 from skerry.v1 import project_pb2, sandbox_pb2
-from skerry_common import files, ids, rules
+from skerry_common import files, formats, ids, rules
 from skerry_gateway.capped import Capped
 from skerry_gateway.connection import Commons
 from skerry_gateway.doors import Doors
@@ -46,15 +47,15 @@ class Sandboxes:
         folder.mkdir(exist_ok=True)
         for path in folder.glob("[!.]*"):
             try:
-                self._enforce(path.name, Egress.FromString(path.read_bytes()))
-            except (DecodeError, InvalidArgumentError, ValueError):
+                self._enforce(path.name, read_policy(path))
+            except (DataLossError, DecodeError, InvalidArgumentError, KeyError, ValueError):
                 _log.warning("the policy of %s is damaged, so it may reach nothing", path.name)
 
     def set_egress(self, id: str, egress: Egress) -> None:
         known = self._by_id.get(ids.checked(id))
         if known is None or egress.version > known.version:
             try:
-                files.write_atomically(self._folder / id, egress.SerializeToString())
+                write_policy(self._folder / id, egress)
                 self._enforce(id, egress)
             except (OSError, InvalidArgumentError, ValueError):
                 # The old policy may allow what the new one does not, so the sandbox gets none.
@@ -114,6 +115,17 @@ class Sandboxes:
     def _attend(self, id: str) -> None:
         if id in self._doors and id in self._by_id:
             self._doors[id].attend(self._commons, self._by_id[id])
+
+
+def read_policy(path: Path) -> Egress:
+    saved = formats.EGRESS_POLICY.loads(path.read_bytes(), path)
+    return Egress.FromString(base64.b64decode(saved["egress"]))
+
+
+def write_policy(path: Path, egress: Egress) -> None:
+    """Protobuf alone would let an older gateway pass over a restriction that it does not know."""
+    saved = {"egress": base64.b64encode(egress.SerializeToString()).decode()}
+    files.write_atomically(path, formats.EGRESS_POLICY.dumps(saved))
 
 
 def _parse(

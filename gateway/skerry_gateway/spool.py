@@ -2,7 +2,8 @@
 
 A record is a JSON line in the open segment before the thing that it describes is done, so it
 survives this process. Its repeats within a second are only counted, and the count follows as a
-second line. A segment is one batch, and its name makes sending it twice harmless.
+second line. A segment is one batch, and its name makes sending it twice harmless. The name
+ends in the format's version, which a full disk could cut short in the file.
 """
 
 import asyncio
@@ -20,7 +21,7 @@ from typing import NamedTuple
 from skerry.errors import SkerryError
 from skerry.internal.v1.credential_pb2 import AppendAuditRequest
 from skerry.v1.audit_pb2 import AuditRecord
-from skerry_common import ids
+from skerry_common import formats, ids
 
 _SEGMENT_BYTES = 256 << 10
 _MAX_TEXT_LENGTH = 256
@@ -62,7 +63,9 @@ class Spool:
         self._folder = folder
         self._max_bytes = max_bytes
         self._send = send
-        self._sealed = deque(sorted(folder.iterdir()))
+        self._sealed = deque(sorted(p for p in folder.iterdir() if p.suffix[1:].isdecimal()))
+        for path in self._sealed:
+            formats.AUDIT_SPOOL.check(int(path.suffix[1:]), path)
         self._total_bytes = sum(path.stat().st_size for path in self._sealed)
         self._open: tuple[Path, int] | None = None
         self._open_bytes = 0
@@ -122,7 +125,7 @@ class Spool:
         for _ in range(len(self._sealed)):
             segment = self._sealed[0]
             content = segment.read_bytes()
-            await self._send(AppendAuditRequest(batch_id=segment.name, records=_parse(content)))
+            await self._send(AppendAuditRequest(batch_id=segment.stem, records=_parse(content)))
             segment.unlink()
             self._sealed.popleft()
             self._total_bytes -= len(content)
@@ -141,7 +144,8 @@ class Spool:
         if self._total_bytes + len(line) <= self._max_bytes:
             with suppress(OSError):
                 if self._open is None:
-                    path = self._folder / f"{time_ns:020}-{ids.new('aud')}"
+                    name = f"{time_ns:020}-{ids.new('aud')}.{formats.AUDIT_SPOOL.version}"
+                    path = self._folder / name
                     self._open = path, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
                 written = os.write(self._open[1], line)
         self._open_bytes += written

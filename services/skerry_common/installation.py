@@ -1,9 +1,9 @@
 """What `skerry setup` prepared for a node, as its services read it."""
 
-import json
 from dataclasses import asdict, dataclass
 from typing import Self
 
+from skerry_common import formats
 from skerry_common.files import write_atomically
 from skerry_common.layout import Layout
 
@@ -23,8 +23,9 @@ class Installation:
 
     @classmethod
     def read(cls, layout: Layout) -> Self:
-        return cls(**json.loads((layout.runtime / "installation.json").read_bytes()))
+        path = layout.runtime / "installation.json"
+        return cls(**formats.INSTALLATION.loads(path.read_bytes(), path))
 
     def write(self, layout: Layout) -> None:
-        content = json.dumps(asdict(self)).encode()
+        content = formats.INSTALLATION.dumps(asdict(self))
         write_atomically(layout.runtime / "installation.json", content, mode=0o644)

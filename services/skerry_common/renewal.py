@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from skerry.errors import InvalidArgumentError, SkerryError, UnavailableError
+from skerry.errors import SkerryError, UnavailableError
 from skerry.internal.v1.enrolment_pb2 import IssueCertificateRequest
 from skerry.internal.v1.enrolment_pb2_grpc import EnrolmentServiceStub
 from skerry_common import certificates, expiry, files, logs, tls
@@ -118,7 +118,7 @@ class _Renewer:
         token = self._token
         try:
             kept = tls.Identity.read(self._last_path)
-        except InvalidArgumentError:
+        except SkerryError:
             return None
         if kept.authority != token.authority or kept.holder.record_id != token.holder.record_id:
             return None

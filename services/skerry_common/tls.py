@@ -25,6 +25,7 @@ from cryptography.x509.oid import NameOID
 from skerry import config
 from skerry._pem import read_file
 from skerry.errors import InvalidArgumentError, UnavailableError
+from skerry_common import formats
 from skerry_common.certificates import Issuer
 from skerry_common.settings import LOCAL_NODE as LOCAL_NODE
 from skerry_common.settings import split_address
@@ -33,7 +34,7 @@ API = "api.skerry.internal"
 CONTROLLER = "controller.skerry.internal"
 CREDENTIAL = "credential.skerry.internal"
 JOIN = "join.skerry.internal"
-TOKEN_PREFIX = "skt1_"
+TOKEN_PREFIX = re.compile(r"skt([0-9]{1,9})_")
 
 _MAX_TOKEN_BYTES = 64 << 10
 # Two for each node, and their successors.
@@ -110,9 +111,12 @@ class Identity:
     @lru_cache(4)
     def parse(cls, line: str, source: str) -> Self:
         """`source` says where the line came from, as the line itself is secret."""
+        # A mail program or a terminal may have folded it.
+        packed = re.sub(r"\s", "", line)
+        if prefix := TOKEN_PREFIX.match(packed):
+            formats.TOKEN.check(int(prefix[1]), source)
+            packed = packed[prefix.end() :]
         try:
-            # A mail program or a terminal may have folded it.
-            packed = re.sub(r"\s", "", line).removeprefix(TOKEN_PREFIX)
             unpacker = zlib.decompressobj()
             text = unpacker.decompress(base64.urlsafe_b64decode(f"{packed}=="), _MAX_TOKEN_BYTES)
             identity = cls(**json.loads(text))
@@ -135,7 +139,7 @@ class Identity:
     @property
     def line(self) -> str:
         packed = base64.urlsafe_b64encode(zlib.compress(json.dumps(asdict(self)).encode(), 9))
-        return TOKEN_PREFIX + packed.decode().rstrip("=")
+        return f"skt{formats.TOKEN.version}_" + packed.decode().rstrip("=")
 
     @property
     def holder(self) -> Holder:

@@ -2,7 +2,6 @@
 
 import asyncio
 import fcntl
-import json
 import os
 import socket
 import sys
@@ -22,7 +21,7 @@ from skerry.errors import (
 )
 from skerry.internal.v1.enrolment_pb2 import EnrolRequest
 from skerry.internal.v1.enrolment_pb2_grpc import EnrolmentServiceStub
-from skerry_common import certificates, files, renewal, tls
+from skerry_common import certificates, files, formats, renewal, tls
 from skerry_common.calling import call, dial_once
 from skerry_common.layout import Layout
 from skerry_common.settings import Settings
@@ -47,17 +46,17 @@ class _Joined:
     @classmethod
     def read(cls, layout: Layout) -> Self | None:
         try:
-            return cls(**json.loads(layout.joined.read_bytes()))
+            return cls(**formats.ENROLMENT.loads(layout.joined.read_bytes(), layout.joined))
         except FileNotFoundError:
             return None
-        except (ValueError, TypeError):
+        except (DataLossError, TypeError):
             raise DataLossError(
                 f"{layout.joined} is damaged; delete it, remove the node with `skerry node rm`, "
                 "and join again"
             ) from None
 
     def write(self, layout: Layout) -> None:
-        files.write_atomically(layout.joined, json.dumps(asdict(self)).encode(), durable=True)
+        files.write_atomically(layout.joined, formats.ENROLMENT.dumps(asdict(self)), durable=True)
 
 
 def read_token(given: str) -> tls.Identity:
@@ -65,7 +64,7 @@ def read_token(given: str) -> tls.Identity:
     if given == "-":
         token = tls.Identity.parse(config.decode(sys.stdin.buffer.read(), "replace"), "the input")
     # A token that has lost its beginning is no file's name either, and must not be repeated.
-    elif given.strip().startswith(tls.TOKEN_PREFIX) or len(Path(given).name) > 255:
+    elif tls.TOKEN_PREFIX.match(given.strip()) or len(Path(given).name) > 255:
         token = tls.Identity.parse(given, "what --join was given")
     else:
         token = tls.Identity.parse(config.decode(read_file(Path(given)), "replace"), given)

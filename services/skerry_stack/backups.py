@@ -10,14 +10,15 @@ from urllib.parse import unquote, urlsplit
 from obstore.store import LocalStore, ObjectStore
 
 from skerry.errors import DataLossError, FailedPreconditionError, printable
-from skerry_common import files
+from skerry_common import files, formats
 from skerry_common.settings import Settings, load
 from skerry_common.tasks import all_settled
 from skerry_services.controller import objects
+from skerry_store import migrate
 from skerry_store.database import connect
 from skerry_store.snapshots import BACKUP_LOCK
 
-_DUMP, _OBJECTS = "database.dump", "objects"
+_DUMP, _OBJECTS, _STAMP = "database.dump", "objects", "backup.json"
 _COPIES_AT_ONCE = 8
 
 
@@ -25,6 +26,7 @@ async def make(folder: Path) -> int:
     """Returns how many objects were copied. An earlier backup there stays whole until this is."""
     settings = load()
     url, partial = _database_url(settings), folder / f".{_DUMP}.partial"
+    _check_versions(folder)
     if folder.exists() and not (folder / _OBJECTS).exists() and any(folder.iterdir()):
         raise FailedPreconditionError(f"{folder} holds files that are no backup; give a new folder")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -32,6 +34,8 @@ async def make(folder: Path) -> int:
     connection = await connect(url, patience_seconds=3)
     try:
         await connection.execute("SELECT pg_advisory_lock($1)", BACKUP_LOCK)
+        # A newer Skerry may keep objects that this one would pass over.
+        migrate.schema().check(schema := await migrate.applied(connection), "the database")
         query = "SELECT DISTINCT organisation_id || '/' || unnest(stems) FROM snapshots"
         needed = {row[0] for row in await connection.fetch(query)}
         # An object is stored before any row refers to it, so the database comes first.
@@ -48,6 +52,7 @@ async def make(folder: Path) -> int:
         await connection.execute("SELECT")
     finally:
         connection.terminate()
+    files.write_atomically(folder / _STAMP, formats.BACKUP.dumps({"schema": schema}))
     os.sync()
     partial.replace(folder / _DUMP)
     files.sync(folder)
@@ -59,7 +64,8 @@ async def restore(folder: Path) -> int:
     """Into an empty database. Returns how many objects were copied."""
     settings = load()
     url = _database_url(settings)
-    if not ((folder / _DUMP).is_file() and (folder / _OBJECTS).is_dir()):
+    _check_versions(folder)
+    if not all((folder / name).exists() for name in (_DUMP, _OBJECTS, _STAMP)):
         raise FailedPreconditionError(f"{folder} holds no backup; `skerry backup` makes one")
     connection = await connect(url, patience_seconds=3)
     try:
@@ -77,6 +83,11 @@ async def restore(folder: Path) -> int:
     options = "--single-transaction", "--no-owner", "--no-privileges"
     await _run("pg_restore", url, *options, str(folder / _DUMP))
     return len(missing)
+
+
+def _check_versions(folder: Path) -> None:
+    if (stamp := folder / _STAMP).exists():
+        migrate.schema().check(formats.BACKUP.loads(stamp.read_bytes(), stamp)["schema"], stamp)
 
 
 def _database_url(settings: Settings) -> str:

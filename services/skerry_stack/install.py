@@ -4,7 +4,7 @@ import stat
 from pathlib import Path
 
 from skerry.errors import FailedPreconditionError
-from skerry_common import files
+from skerry_common import files, formats
 from skerry_common.installation import Installation
 from skerry_common.layout import Layout
 from skerry_common.settings import Settings
@@ -12,6 +12,8 @@ from skerry_guest.recipe.base import build_base
 from skerry_guest.recipe.builder import Builder, BuildError, Progress
 from skerry_guest.recipe.guest import build_guest
 from skerry_stack import firecracker_release, identities, prerequisites
+
+_STAMP = "home.json"
 
 
 def prepare_home(layout: Layout) -> None:
@@ -21,12 +23,17 @@ def prepare_home(layout: Layout) -> None:
         files.make_folder(home, 0o755)
     # `uid-base` marks a home as Skerry's, and so as one from which `scripts/uninstall` deletes.
     if not (home / "uid-base").exists():
-        for name in ("clients", "doctor", "logs", "services"):
+        for name in ("clients", "doctor", _STAMP, "logs", "services"):
             if (home / name).exists():
                 raise FailedPreconditionError(
                     f"{home} has a {name} that is not Skerry's; set SKERRY_HOME to a new folder"
                 )
+    stamp, current = home / _STAMP, formats.HOME.dumps({})
+    if found := stamp.exists() and stamp.read_bytes():
+        formats.HOME.loads(found, stamp)
     identities.uid_base(layout)
+    if found != current:
+        files.write_atomically(stamp, current, mode=0o644, durable=True)
     home.chmod(home.stat().st_mode | stat.S_IXGRP | stat.S_IXOTH)
 
 

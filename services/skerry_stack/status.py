@@ -1,11 +1,10 @@
 """What a supervisor says of itself, in a file that any account can read."""
 
-import json
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from skerry_common import files
+from skerry_common import files, formats
 from skerry_common.layout import Layout
 
 
@@ -41,13 +40,14 @@ class Status:
         )
 
     def write(self, layout: Layout) -> None:
-        files.write_atomically(_path(layout), json.dumps(asdict(self)).encode(), mode=0o644)
+        files.write_atomically(_path(layout), formats.STATUS.dumps(asdict(self)), mode=0o644)
 
 
 def read(home: Path) -> Status | None:
     """Nothing, unless that home's supervisor is alive."""
+    path = _path(Layout(home))
     try:
-        fields = json.loads(_path(Layout(home)).read_bytes())
+        fields = formats.STATUS.loads(path.read_bytes(), path)
     except FileNotFoundError:
         return None
     status = Status(**{**fields, "services": [ServiceStatus(**s) for s in fields["services"]]})

@@ -1,6 +1,6 @@
 import pytest
 
-from skerry.errors import FailedPreconditionError, InvalidArgumentError
+from skerry.errors import InvalidArgumentError
 from skerry_services.vm.manifests import Manifest, Manifests, Phase
 
 
@@ -10,12 +10,6 @@ def test_manifests_outlive_the_service_and_a_torn_one_is_a_failed_sandbox(tmp_pa
     (tmp_path / "sbx-b.json").write_bytes(b"")
     reread = Manifests(tmp_path)
     assert (reread.get("sbx-a"), reread.get("sbx-b").phase) == (running, Phase.FAILING)
-
-
-def test_a_newer_format_is_not_guessed_at(tmp_path):
-    (tmp_path / "sbx-a.json").write_text('{"format": 2}')
-    with pytest.raises(FailedPreconditionError, match="newer Skerry"):
-        Manifests(tmp_path)
 
 
 @pytest.mark.parametrize("id", ["", "../sbx-a", "sbx-a/b", "sbx-*", "sbx-a\n"])

@@ -65,9 +65,14 @@ def read(key: bytes, token: str) -> Grant | None:
     text, _, seal = token.rpartition(".")
     if not hmac.compare_digest(seal.encode(), _seal(key, text).encode()):
         return None
-    subject, kind, key_id, *details = text.split(".")
-    rest = json.loads(base64.urlsafe_b64decode(f"{details[0]}==")) if details else ()
-    return Grant(subject, Kind(kind), key_id, *rest)
+    try:
+        subject, kind, key_id, *details = text.split(".", 3)
+        rest = json.loads(base64.urlsafe_b64decode(f"{details[0]}==")) if details else ()
+        grant = Grant(subject, Kind(kind), key_id, *rest)
+    except (ValueError, TypeError):
+        return None
+    # A newer replica may have signed a restriction that this one does not know.
+    return grant if sign(key, grant) == token else None
 
 
 def is_signed_for(

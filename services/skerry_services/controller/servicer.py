@@ -6,7 +6,7 @@ from google.protobuf.empty_pb2 import Empty
 from skerry.errors import InvalidArgumentError, PermissionDeniedError, quoted
 from skerry.internal.v1 import controller_pb2 as pb
 from skerry.internal.v1 import controller_pb2_grpc, objects_pb2, objects_pb2_grpc
-from skerry_common import ids, tls
+from skerry_common import formats, ids, tls
 from skerry_common.interceptor import Context
 from skerry_common.settings import split_address
 from skerry_common.tasks import in_background
@@ -80,6 +80,9 @@ class NodeStreamServicer(controller_pb2_grpc.NodeStreamServiceServicer):
     ) -> AsyncIterator[pb.JoinResponse]:
         hello = (await anext(request_iterator, pb.JoinRequest())).hello
         self._vet(hello, context)
+        # Before its reports are read: a sandbox that seemed missing from them would be failed.
+        node = f"node {quoted(hello.node.name)}"
+        formats.NODE_PROTOCOL.check(hello.protocol_version, node, "the control side first")
         for count, slot in enumerate(hello.slots):
             _check_slot(slot, count)
         caller = tls.peer(context)

@@ -11,12 +11,11 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from skerry._pem import read_file
 from skerry.errors import DataLossError
-from skerry_common import files
+from skerry_common import files, formats
 from skerry_common.settings import Settings
 
 SHARED_FILE = "master-key"
 
-_FORMAT = 1
 _NUMBER_BYTES, _NONCE_BYTES = 4, 12
 
 
@@ -54,13 +53,10 @@ class Keyring:
         if not (self.is_shared or self.path.exists()):
             return
         try:
-            saved = json.loads(read_file(self.path))
-            keys = saved["keys"] if saved["format"] == _FORMAT else None
-            self._keys = {int(number): bytes.fromhex(key) for number, key in keys.items()}  # type: ignore[union-attr]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise DataLossError(
-                f"{self.path} is damaged, or from a newer Skerry; restore it from a backup"
-            ) from None
+            keys = formats.KEY_RING.loads(read_file(self.path), self.path)["keys"]
+            self._keys = {int(number): bytes.fromhex(key) for number, key in keys.items()}
+        except (DataLossError, ValueError, KeyError, TypeError, AttributeError):
+            raise DataLossError(f"{self.path} is damaged; restore it from a backup") from None
 
     def add_key(self) -> None:
         self._save({**self._keys, self.newest + 1: os.urandom(32)})
@@ -99,8 +95,8 @@ class Keyring:
         )
 
     def _save(self, keys: dict[int, bytes]) -> None:
-        saved = {"format": _FORMAT, "keys": {number: key.hex() for number, key in keys.items()}}
-        files.rewrite(self.path, json.dumps(saved).encode())
+        saved = {"keys": {number: key.hex() for number, key in keys.items()}}
+        files.rewrite(self.path, formats.KEY_RING.dumps(saved))
         self._keys = keys
 
 

@@ -7,7 +7,7 @@ from skerry.internal.v1.common_pb2 import Shape
 from skerry.internal.v1.controller_pb2 import Hello, SlotKind
 from skerry.internal.v1.template_pb2_grpc import TemplateServiceStub
 from skerry.v1.node_pb2 import Node
-from skerry_common import renewal, serving, tls
+from skerry_common import formats, renewal, serving, tls
 from skerry_common.calling import START_SECONDS, call, dial, dial_controller
 from skerry_common.workers import Workers, call_dataplane, call_volume
 from skerry_services.vm.commands import Commands
@@ -61,6 +61,7 @@ async def main(service: serving.Service) -> None:
         dataplane_address=settings.dataplane_advertise or settings.dataplane_listen,
         templates=listing.templates,
         fingerprint=vmm.fingerprint,
+        protocol_version=formats.NODE_PROTOCOL.version,
     )
     channel = dial_controller(layout, own)
     manifests, launcher = Manifests(folder_in(layout)), Launcher(workers, templates, Lanes(cpus))

@@ -1,15 +1,12 @@
 """The node's own record of its sandboxes, one file each. It is all that a restart has to go on."""
 
-import json
 from dataclasses import asdict, dataclass
 from enum import StrEnum, auto
 from pathlib import Path
 
-from skerry.errors import FailedPreconditionError
-from skerry_common import files, ids
+from skerry.errors import DataLossError
+from skerry_common import files, formats, ids
 from skerry_common.layout import Layout
-
-_FORMAT = 1
 
 
 class Phase(StrEnum):
@@ -49,8 +46,8 @@ class Manifests:
     def put(self, manifest: Manifest) -> None:
         """Not flushed: a power cut ends every VM, and the controller knows which disks exist."""
         self._all[ids.checked(manifest.id)] = manifest
-        content = json.dumps({"format": _FORMAT, **asdict(manifest)})
-        files.write_atomically(self._folder / f"{manifest.id}.json", content.encode())
+        content = formats.NODE_MANIFEST.dumps(asdict(manifest))
+        files.write_atomically(self._folder / f"{manifest.id}.json", content)
 
     def remove(self, id: str) -> None:
         (self._folder / f"{ids.checked(id)}.json").unlink(missing_ok=True)
@@ -71,10 +68,8 @@ def folder_in(layout: Layout) -> Path:
 
 def _read(path: Path) -> Manifest:
     try:
-        fields = json.loads(path.read_bytes())
-    except ValueError:
+        fields = formats.NODE_MANIFEST.loads(path.read_bytes(), path)
+    except DataLossError:
         # Generation 0 is no placement's, which tells the controller that this is all that is known.
         return Manifest(path.stem, 0, 0, Phase.FAILING, "its node lost power")
-    if fields.pop("format") != _FORMAT:
-        raise FailedPreconditionError(f"{path} was written by a newer Skerry; upgrade this node")
     return Manifest(**{**fields, "phase": Phase(fields["phase"])})

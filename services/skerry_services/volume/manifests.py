@@ -2,17 +2,16 @@
 
 Each of its files is a chain of layers, oldest first, and each layer is the pages that changed: an
 index, and the packs that it lists. An object's key ends in its SHA-256, and the manifest's own is
-in the database, so whatever is read back is verified.
+in the database, so whatever is read back is verified. Indexes and packs are reached only through a
+manifest, whose version is theirs too.
 """
 
 import hashlib
-import json
 from dataclasses import asdict, dataclass
 from typing import Self
 
-from skerry.errors import FailedPreconditionError
+from skerry_common import formats
 
-FORMAT = 1
 MAX_DEPTH = 16
 
 
@@ -52,9 +51,7 @@ class Manifest:
 
     @classmethod
     def parse(cls, content: bytes, key: str) -> Self:
-        fields = json.loads(content)
-        if fields["format"] != FORMAT:
-            raise FailedPreconditionError(f"{key} was written by a newer Skerry; upgrade this node")
+        fields = formats.STORED_MANIFEST.loads(content, f"object {key}")
         files = {
             name: File(file["size"], [Layer(**layer) for layer in file["layers"]])
             for name, file in fields["files"].items()
@@ -62,7 +59,7 @@ class Manifest:
         return cls(files, fields["inherited"])
 
     def serialize(self) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self)}).encode()
+        return formats.STORED_MANIFEST.dumps(asdict(self))
 
     def stems(self, instance: str) -> set[str]:
         layers = (layer.stem for file in self.files.values() for layer in file.layers)

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from skerry.internal.v1.common_pb2 import (
     DISK_PRESSURE_LOW,
     DISK_PRESSURE_UNSPECIFIED,
 )
-from skerry_common import btrfs, files, ids, tools
+from skerry_common import btrfs, files, formats, ids, tools
 from skerry_common.layout import DISK, FROZEN, LIVE_FILES, MEMORY, SNAPSHOT_PREFIX, Layout, file_in
 from skerry_services.volume import uses
 
@@ -44,7 +43,11 @@ class Lineage:
 
     @classmethod
     def of(cls, folder: Path) -> Self:
-        return cls(**json.loads((folder / _LINEAGE).read_bytes()))
+        path = folder / _LINEAGE
+        return cls(**formats.SNAPSHOT_LINEAGE.loads(path.read_bytes(), path))
+
+    def write(self, folder: Path) -> None:
+        (folder / _LINEAGE).write_bytes(formats.SNAPSHOT_LINEAGE.dumps(asdict(self)))
 
 
 def file_names(folder: Path) -> list[str]:
@@ -234,7 +237,7 @@ class Pool:
         paths = [file_in(folder, name) for name in file_names(folder)]
         every = itertools.chain(*(btrfs.extents(each) for each in paths if each.name in LIVE_FILES))
         is_fragmented = any(itertools.islice(every, _MAX_REFLINKED_EXTENTS, None))
-        (folder / _LINEAGE).write_text(json.dumps(asdict(Lineage(instance, is_fragmented))))
+        Lineage(instance, is_fragmented).write(folder)
         for path in (*paths, folder / _LINEAGE):
             os.chown(path, 0, 0)
             path.chmod(0o444)

@@ -394,10 +394,13 @@ class Hello(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     dataplane_address: _builtins.str
     """Where the API reaches this node's data plane."""
     fingerprint: _builtins.str
     """It can restore the memory of snapshots that were made under the same one."""
+    protocol_version: _builtins.int
+    """A controller takes nodes of its own version and of older ones."""
     @_builtins.property
     def node(self) -> _node_pb2.Node: ...
     @_builtins.property
@@ -418,10 +421,11 @@ class Hello(_message.Message):
         fingerprint: _builtins.str = ...,
         slots: _abc.Iterable[Global___Slot] | None = ...,
         load: Global___Load | None = ...,
+        protocol_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataplane_address", b"dataplane_address", "fingerprint", b"fingerprint", "load", b"load", "node", b"node", "sandboxes", b"sandboxes", "slots", b"slots", "templates", b"templates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dataplane_address", b"dataplane_address", "fingerprint", b"fingerprint", "load", b"load", "node", b"node", "protocol_version", b"protocol_version", "sandboxes", b"sandboxes", "slots", b"slots", "templates", b"templates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
