@@ -122,10 +122,9 @@ async def first_output(client: AsyncClient, *, hit: bool) -> Sample:
         spans = (await client.trace(sandbox.id)).spans
     assert any(span.name == "claim" for span in spans) == hit, "a create took the other path"
     sample = {TOTAL: answered - started, "the command": answered - created}
-    for span in sorted(spans, key=lambda span: span.start_time.ToNanoseconds()):
+    for span in sorted(spans, key=lambda span: span.start_time):
         name = f"{span.service}: {span.name}"
-        nanoseconds = span.end_time.ToNanoseconds() - span.start_time.ToNanoseconds()
-        sample[name] = sample.get(name, 0) + nanoseconds / 1e9
+        sample[name] = sample.get(name, 0) + (span.end_time - span.start_time).total_seconds()
     return sample
 
 

@@ -159,7 +159,7 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
     @ends_with_caller
     async def UploadFiles(
         self, request_iterator: AsyncIterator[pb.UploadFilesRequest], context: Context
-    ) -> Empty:
+    ) -> pb.UploadFilesResponse:
         request, order = await _next(request_iterator), TreeOrder()
         async with self._job(request, "upload") as (job, _):
             await context.send_initial_metadata([ACCEPTED])
@@ -169,7 +169,7 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
                     await job.push(step)
                 if request.finish:
                     await job.finish()
-                    return Empty()
+                    return pb.UploadFilesResponse()
                 request = await _next(request_iterator)
 
     async def DownloadFiles(

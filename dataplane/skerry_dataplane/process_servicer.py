@@ -8,7 +8,6 @@ from contextlib import aclosing
 
 import grpc
 from google.protobuf.duration_pb2 import Duration
-from google.protobuf.empty_pb2 import Empty
 
 from skerry import limits
 from skerry.errors import InvalidArgumentError, quoted
@@ -103,20 +102,22 @@ class ProcessServicer(process_pb2_grpc.ProcessServiceServicer):
                 machine, process, request.data, request.writer, offset, request.close
             )
 
-    async def SignalProcess(self, request: pb.SignalProcessRequest, context: Context) -> Empty:
+    async def SignalProcess(
+        self, request: pb.SignalProcessRequest, context: Context
+    ) -> pb.SignalProcessResponse:
         validation.check_range("signal", request.signal, 1, signal.SIGRTMAX)
         machine = self._machines.get(request.sandbox)
         with machine.activity.in_use():
             await processes.send_signal(machine, _reference(request.process), request.signal)
-        return Empty()
+        return pb.SignalProcessResponse()
 
     async def ResizeProcessTerminal(
         self, request: pb.ResizeProcessTerminalRequest, context: Context
-    ) -> Empty:
+    ) -> pb.ResizeProcessTerminalResponse:
         machine, size = self._machines.get(request.sandbox), _size(request.terminal)
         with machine.activity.in_use():
             await processes.resize(machine, _reference(request.process), size)
-        return Empty()
+        return pb.ResizeProcessTerminalResponse()
 
 
 async def _as_activity(

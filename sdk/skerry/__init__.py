@@ -12,11 +12,13 @@ from skerry.blocking import Client, Sandbox
 from skerry.builds import Build
 from skerry.checkpoints import Checkpoint
 from skerry.client import AsyncClient
+from skerry.cluster import JoinToken
 from skerry.errors import SkerryError
 from skerry.events import Event
 from skerry.file_info import Copied, FileEvent, FileInfo
 from skerry.files import AsyncWatch, Watch
 from skerry.keys import Key
+from skerry.nodes import Drain, Node
 from skerry.organisations import Organisation
 from skerry.ports import Forward, Preview
 from skerry.process import AsyncProcess, Process
@@ -26,6 +28,7 @@ from skerry.sandbox import AsyncSandbox, SandboxInfo
 from skerry.secrets import Rate, SecretInfo
 from skerry.templates import Template
 from skerry.timers import Idle, Schedule
+from skerry.traces import Span, Trace
 from skerry.volumes import Mount, Volume
 
 __all__ = [
@@ -38,14 +41,17 @@ __all__ = [
     "Checkpoint",
     "Client",
     "Copied",
+    "Drain",
     "Event",
     "Exit",
     "FileEvent",
     "FileInfo",
     "Forward",
     "Idle",
+    "JoinToken",
     "Key",
     "Mount",
+    "Node",
     "Organisation",
     "Output",
     "Preview",
@@ -61,8 +67,10 @@ __all__ = [
     "Schedule",
     "SecretInfo",
     "SkerryError",
+    "Span",
     "Template",
     "Terminal",
+    "Trace",
     "Usage",
     "Volume",
     "Watch",

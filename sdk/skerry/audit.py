@@ -113,5 +113,5 @@ def _filter(
         secret=secret,
         key=key,
         project=project,
-        since=since and since.astimezone(UTC),
+        start_time=since and since.astimezone(UTC),
     )

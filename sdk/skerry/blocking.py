@@ -76,6 +76,7 @@ class Secrets:
         self._inner = inner
 
     set = blocking(AsyncSecrets.set)
+    get = blocking(AsyncSecrets.get)
     list = blocking(AsyncSecrets.list)
     delete = blocking(AsyncSecrets.delete)
 

@@ -1,6 +1,7 @@
 """Builds of templates, and their logs. `client.templates.build` begins one and waits for it."""
 
 import builtins
+import uuid
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from skerry.v1 import template_pb2 as pb
 
 @dataclass(frozen=True)
 class Build:
-    """`state` is `running`, `succeeded`, `failed` or `cancelled`."""
+    """`state` is `waiting`, `running`, `succeeded`, `failed` or `cancelled`."""
 
     id: str
     name: str
@@ -77,7 +78,7 @@ class AsyncBuilds:
 
     async def cancel(self, build: str) -> Build:
         """Its finished steps stay in the cache."""
-        request = _messages.build(pb.CancelBuildRequest, build=build)
+        request = _messages.build(pb.CancelBuildRequest, build=build, request_id=str(uuid.uuid4()))
         return Build.from_message(await self._transport.call_repeating("CancelBuild", request))
 
 

@@ -23,7 +23,8 @@ from skerry.sandbox import AsyncSandbox
 from skerry.secrets import AsyncSecrets
 from skerry.templates import AsyncTemplates
 from skerry.timers import Idle, Schedule
-from skerry.v1 import sandbox_pb2, trace_pb2
+from skerry.traces import Trace
+from skerry.v1 import sandbox_pb2
 from skerry.volumes import AsyncVolumes, Mounts, to_messages
 
 
@@ -136,11 +137,10 @@ class AsyncClient:
         found = await self._transport.pages("ListSandboxes", request, "sandboxes")
         return [AsyncSandbox(self._transport, sandbox) for sandbox in found]
 
-    async def trace(self, sandbox: str) -> trace_pb2.Trace:
+    async def trace(self, sandbox: str) -> Trace:
         """Returns the spans of a sandbox's create. By id, it works after the sandbox is deleted."""
         request = build(sandbox_pb2.GetSandboxTraceRequest, sandbox=sandbox)
-        trace: trace_pb2.Trace = await self._transport.call_repeating("GetSandboxTrace", request)
-        return trace
+        return Trace.from_message(await self._transport.call_repeating("GetSandboxTrace", request))
 
     async def close(self) -> None:
         """Closes the connection. Sandboxes go on running."""

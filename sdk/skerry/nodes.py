@@ -3,32 +3,72 @@
 import builtins
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime
+from typing import Self
 
 from skerry._deriving import blocking
 from skerry._messages import build
 from skerry._transport import Transport
 from skerry.v1 import node_pb2
-from skerry.v1.node_pb2 import Drain, Node
 
 _POLL_SECONDS = 0.5
 
 
-class AsyncNodes:
-    """`protos/skerry/v1/node.proto` describes the fields of what these return."""
+@dataclass(frozen=True)
+class Node:
+    """`protos/skerry/v1/node.proto` describes each field."""
 
+    name: str
+    connected: bool
+    lost: bool
+    draining: bool
+    vmm: str
+    vcpus: int
+    memory_mib: int
+    disk_mib: int
+    templates: list[str]
+    warm_slots: int
+    sandbox_count: int
+    fingerprint: str
+
+    @classmethod
+    def from_message(cls, message: node_pb2.Node) -> Self:
+        values = {field.name: getattr(message, field.name) for field in fields(cls)}
+        return cls(**{**values, "templates": list(message.templates)})
+
+
+@dataclass(frozen=True)
+class Drain:
+    """`protos/skerry/v1/node.proto` describes each field. A dry run has no `start_time`."""
+
+    node: str
+    start_time: datetime | None
+    total: int
+    remaining: int
+    problem: str
+    warning: str
+
+    @classmethod
+    def from_message(cls, message: node_pb2.Drain) -> Self:
+        values = {field.name: getattr(message, field.name) for field in fields(cls)}
+        began = message.start_time.ToDatetime(UTC) if message.HasField("start_time") else None
+        return cls(**{**values, "start_time": began})
+
+
+class AsyncNodes:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
     async def list(self) -> builtins.list[Node]:
         """Returns them by name."""
-        return await self._transport.pages("ListNodes", node_pb2.ListNodesRequest(), "nodes")
+        found = await self._transport.pages("ListNodes", node_pb2.ListNodesRequest(), "nodes")
+        return [Node.from_message(each) for each in found]
 
     async def get(self, node: str) -> Node:
         """Finds one by its name."""
-        found: Node = await self._transport.call_repeating(
-            "GetNode", build(node_pb2.GetNodeRequest, node=node)
-        )
-        return found
+        request = build(node_pb2.GetNodeRequest, node=node)
+        return Node.from_message(await self._transport.call_repeating("GetNode", request))
 
     async def drain(self, node: str, *, dry_run: bool = False) -> Drain:
         """Begins to move its sandboxes away, and returns at once."""
@@ -38,8 +78,7 @@ class AsyncNodes:
             validate_only=dry_run,
             request_id=str(uuid.uuid4()),
         )
-        drain: Drain = await self._transport.call_repeating("DrainNode", request)
-        return drain
+        return Drain.from_message(await self._transport.call_repeating("DrainNode", request))
 
     async def wait_until_drained(
         self, node: str, on_poll: Callable[[Drain], object] = lambda drain: None
@@ -47,7 +86,7 @@ class AsyncNodes:
         """What `on_poll` raises ends the wait, and not the drain."""
         request = build(node_pb2.GetDrainRequest, node=node)
         while True:
-            drain: Drain = await self._transport.call_repeating("GetDrain", request)
+            drain = Drain.from_message(await self._transport.call_repeating("GetDrain", request))
             on_poll(drain)
             if not drain.remaining:
                 return drain
@@ -56,8 +95,7 @@ class AsyncNodes:
     async def undrain(self, node: str) -> Node:
         """Lets it have sandboxes again."""
         request = build(node_pb2.UndrainNodeRequest, node=node, request_id=str(uuid.uuid4()))
-        found: Node = await self._transport.call_repeating("UndrainNode", request)
-        return found
+        return Node.from_message(await self._transport.call_repeating("UndrainNode", request))
 
     async def delete(self, node: str, *, force: bool = False) -> None:
         """Takes it out of the installation. `force` gives up the sandboxes that it still has."""

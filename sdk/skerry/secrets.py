@@ -97,6 +97,15 @@ class AsyncSecrets:
         )
         return SecretInfo.from_message(await self._transport.call_repeating("SetSecret", request))
 
+    async def get(
+        self, secret: str, *, scope: Scope | None = None, sandbox: str | None = None
+    ) -> SecretInfo:
+        """Finds one by its id or name: the project's, unless `scope` or `sandbox` is given."""
+        request = build(
+            secret_pb2.GetSecretRequest, secret=secret, scope=_scope(scope), sandbox=sandbox
+        )
+        return SecretInfo.from_message(await self._transport.call_repeating("GetSecret", request))
+
     async def list(self) -> list[SecretInfo]:
         """Returns the organisation's, the project's and its sandboxes' secrets, by name."""
         found = await self._transport.pages(

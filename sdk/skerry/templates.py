@@ -205,7 +205,7 @@ class AsyncTemplates:
         async for piece in pieces():
             digest.update(piece)
         try:
-            request = pb.GetUploadRequest(sha256=digest.hexdigest())
+            request = pb.GetUploadRequest(upload=digest.hexdigest())
             upload = await transport.call_repeating("GetUpload", request)
         except NotFoundError:
             upload = await transport.repeating(lambda: transport.call("CreateUpload", requests()))

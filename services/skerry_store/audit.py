@@ -129,7 +129,7 @@ async def _select(
         ("host = {}", escape(wanted.host)),
         ("secret = {}", escape(wanted.secret)),
         ("key = {}", escape(wanted.key)),
-        ("time >= {}", wanted.HasField("since") and wanted.since.ToDatetime(UTC)),
+        ("time >= {}", wanted.HasField("start_time") and wanted.start_time.ToDatetime(UTC)),
     ):
         if value:
             arguments.append(value)

@@ -26,6 +26,11 @@ async def insert(
     return JoinToken(**row)
 
 
+async def find(database: Database, id: str) -> JoinToken | None:
+    row = await database.row(f"SELECT {_PUBLIC} FROM join_tokens WHERE id = $1 AND {_LIVE}", id)
+    return JoinToken(**row) if row else None
+
+
 async def lock(transaction: Database, id: str) -> JoinToken | None:
     query = f"SELECT {_PUBLIC} FROM join_tokens WHERE id = $1 AND {_LIVE} FOR UPDATE"
     row = await transaction.row(query, id)

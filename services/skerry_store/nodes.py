@@ -14,7 +14,7 @@ _COUNT = (
 )
 _SHOWN = (
     f"SELECT {_DESCRIBED}, connected, warm_slots, lost, drain_time IS NOT NULL AS draining,"
-    f" {_COUNT} AS sandboxes FROM nodes WHERE NOT is_deleted"
+    f" {_COUNT} AS sandbox_count FROM nodes WHERE NOT is_deleted"
 )
 
 

@@ -65,6 +65,11 @@ async def is_live(database: Database, id: str) -> bool:
     return bool(await _live(database, "id = $1", id))
 
 
+async def find(database: Database, sandbox_id: str, id: str) -> Preview | None:
+    found = await _live(database, "sandbox_id = $1 AND id = $2", sandbox_id, id)
+    return found[0] if found else None
+
+
 async def page(database: Database, sandbox_id: str, after: str, limit: int) -> list[Preview]:
     condition = """sandbox_id = $1 AND id > $2 COLLATE "C" ORDER BY id COLLATE "C" LIMIT $3"""
     return await _live(database, condition, sandbox_id, after, limit)

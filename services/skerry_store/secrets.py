@@ -85,8 +85,9 @@ class Secret:
 
 _PLACE = [field.name for field in fields(Place)]
 _BINDING = [field.name for field in fields(Binding)]
-_AT = """organisation_id = $1 AND coalesce(project_id, '') = coalesce($2, '')
-    AND coalesce(sandbox_id, '') = coalesce($3, '') AND name = $4"""
+_IN_SCOPE = """organisation_id = $1 AND coalesce(project_id, '') = coalesce($2, '')
+    AND coalesce(sandbox_id, '') = coalesce($3, '')"""
+_AT = f"{_IN_SCOPE} AND name = $4"
 _OF_A_DELETED_SANDBOX = (
     "EXISTS (SELECT FROM sandboxes s WHERE s.id = sandbox_id AND state = 'deleted')"
 )
@@ -97,9 +98,10 @@ async def find(database: Database, place: Place) -> Secret | None:
     return _from_row(row) if row else None
 
 
-async def find_in_project(database: Database, project_id: str, id_or_name: str) -> Secret | None:
-    condition = "project_id = $1 AND sandbox_id IS NULL AND $2 IN (id, name) ORDER BY id <> $2"
-    row = await database.row(f"SELECT * FROM secrets WHERE {condition}", project_id, id_or_name)
+async def find_by_id_or_name(database: Database, place: Place) -> Secret | None:
+    """The place's name may be the secret's id."""
+    condition = f"{_IN_SCOPE} AND $4 IN (id, name) ORDER BY id <> $4"
+    row = await database.row(f"SELECT * FROM secrets WHERE {condition}", *astuple(place))
     return _from_row(row) if row else None
 
 

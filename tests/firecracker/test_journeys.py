@@ -69,7 +69,7 @@ def test_a_templates_server_is_up_at_create_and_its_port_is_reached(stack):
 def test_the_trace_crosses_to_the_remote_node(stack, sandbox):
     spans = {span.name: span for span in stack.client.trace(sandbox.id).spans}
     assert spans["restore"].service == "dataplane"
-    order = [spans[name].start_time.ToNanoseconds() for name in ("record", "restore", "wake")]
+    order = [spans[name].start_time for name in ("record", "restore", "wake")]
     assert order == sorted(order)
 
 

@@ -98,7 +98,7 @@ def test_a_deadline_suspends_a_busy_sandbox_which_is_then_kept_for_a_time(stack,
         call("SetSandboxDeadline", sandbox=box.id, after={"seconds": 1})
         with pytest.raises(errors.FailedPreconditionError):
             busy.communicate()
-        eventually(lambda: call("GetSandbox", sandbox=box.id).is_disk_only)
+        eventually(lambda: call("GetSandbox", sandbox=box.id).disk_only)
         assert reason(call, "GetSandboxMetrics", sandbox=box.id) == "SANDBOX_NOT_RUNNING"
         call("UpdateSandbox", sandbox={"id": box.id, "idle": {"keep_suspended": {"seconds": 1}}})
         eventually(lambda: reason(call, "GetSandbox", sandbox=box.id) == "SANDBOX_NOT_FOUND")

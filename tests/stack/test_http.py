@@ -250,8 +250,32 @@ def test_a_port_is_a_websocket(stack, web, sandbox):
     previews = f"/v1/sandboxes/{sandbox.id}/previews"
     made = web.ok("POST", previews, {"port": guest_servers.WEB})
     assert [each["id"] for each in web.ok("GET", previews)["previews"]] == [made["id"]]
-    web.ok("DELETE", f"{previews}/{made['id']}")
+    preview = f"{previews}/{made['id']}"
+    assert web.ok("GET", preview) == made | {"token": "", "url": ""}
+    web.ok("DELETE", preview)
+    assert web.refusal("GET", preview)[:2] == (404, "PREVIEW_NOT_FOUND")
     servers.kill()
+
+
+def test_a_repeated_cancel_spares_a_newer_build(web):
+    reserve = ("POST", "/v1/builds", {"name": "reserved", "reserve_only": True})
+    cancel = ("POST", "/v1/builds/reserved:cancel")
+    web.ok(*reserve)
+    assert web.ok(*cancel, {"request_id": "first"})["state"] == "STATE_CANCELLED"
+    newer = f"/v1/builds/{web.ok(*reserve)['id']}"
+    web.ok(*cancel, {"request_id": "first"})
+    assert web.ok("GET", newer)["state"] == "STATE_WAITING"
+    web.ok(*cancel, {"request_id": "second"})
+    assert web.ok("GET", newer)["state"] == "STATE_CANCELLED"
+
+
+def test_a_join_token_is_shown_without_its_secret(web):
+    made = web.ok("POST", "/v1/joinTokens", {"node": "worker"})
+    path = f"/v1/joinTokens/{made['id']}"
+    shown = web.ok("GET", path)
+    assert (shown["node"], shown["token"]) == ("worker", "")
+    web.ok("DELETE", path)
+    assert web.refusal("GET", path)[:2] == (404, "JOIN_TOKEN_NOT_FOUND")
 
 
 def test_a_template_is_built_from_an_upload(web, tmp_path):

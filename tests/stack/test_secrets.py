@@ -342,6 +342,17 @@ def test_a_mistake_is_named_and_the_value_is_not(stack, arguments, stdin, compla
     assert (complaint in line, "hunter2" in line) == (True, False), line
 
 
+def test_a_secret_is_found_only_in_the_scope_that_is_named(stack, client):
+    secrets = stack.client.secrets
+    places = ({"scope": "organisation"}, {}, {"sandbox": client.sandbox.id})
+    made = [secrets.set("scoped", "a-value", hosts="api.test", **place) for place in places]
+    for place, secret in zip(places, made, strict=True):
+        assert secrets.get("scoped", **place).id == secrets.get(secret.id, **place).id == secret.id
+        secrets.delete("scoped", **place)
+        with pytest.raises(errors.NotFoundError, match="has no secret named scoped"):
+            secrets.get("scoped", **place)
+
+
 def test_a_repeated_request_changes_nothing(stack, client):
     def set_(value, request_id):
         secret = secret_pb2.Secret(name="token", hosts=["api.test"])

@@ -137,6 +137,7 @@ def test_with_no_collector_a_create_is_still_one_whole_trace(stack):
     ids = {span.span_id for span in spans}
     (root,) = (span for span in spans if span.parent_span_id not in ids)
     assert root.name == "skerry.v1.SandboxService/CreateSandbox"
+    assert {span["span_id"] for span in stack.json("trace", sandbox.id)["spans"]} == ids
     rows = {line.split()[0]: line for line in drawing.splitlines()}
     assert all(" ms  " in rows[phase] for phase in PHASES)
     assert rows["vmm_start"].index("█") < rows["wake"].index("█")

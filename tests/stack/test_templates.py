@@ -168,7 +168,7 @@ def test_another_project_reaches_no_template_build_log_or_upload(stack, web, fol
         build = partial(template_pb2.CreateBuildRequest, name="theirs", dockerfile="FROM base")
         for call, request in (
             (stub.WatchBuild, template_pb2.WatchBuildRequest(build=web.build)),
-            (stub.GetUpload, template_pb2.GetUploadRequest(sha256=sha256)),
+            (stub.GetUpload, template_pb2.GetUploadRequest(upload=sha256)),
             (stub.CreateBuild, build(context_upload=sha256)),
             (stub.CreateBuild, build(image_upload=sha256)),
         ):

@@ -184,7 +184,9 @@ def test_a_key_is_on_record_for_its_commands_and_takes_its_tokens_and_links_with
     client, web = Client(stack.address, key.secret), Web(stack)
     box = client.create(name="work", env={"TOKEN": "the-value"})
     client.secrets.set("github", "the-value", hosts="api.test")
-    token = web.ok("POST", "/v1/tokens", {"sandbox": "work"}, Authorization=f"Bearer {key.secret}")
+    token = web.ok(
+        "POST", "/v1/accessTokens", {"sandbox": "work"}, Authorization=f"Bearer {key.secret}"
+    )
     by_token = {"Authorization": f"Bearer {token['token']}"}
     started = {"argv": ["sleep", "1000"], "env": {"OWN": "the-value"}, "stdin": "dGhlLXZhbHVl"}
     web.ok("POST", f"/v1/sandboxes/{box.id}/processes:start", started, **by_token)

@@ -11,10 +11,10 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
-from skerry import cli
+from skerry import Trace, cli
 from skerry.cli.stack import Measure
 from skerry.errors import InvalidArgumentError, ResourceExhaustedError
-from skerry.v1.trace_pb2 import Trace
+from skerry.v1 import trace_pb2
 from skerry_common.settings import Settings
 from skerry_stack.bench import hit_rate, host, latency, plot, report, run, spans, stacks, usage
 from skerry_stack.bench.results import Figure, Phase, Timing
@@ -24,12 +24,12 @@ from skerry_stack.bench.trial import together, uninterrupted
 
 def trace_of(*rows):
     """Each row is a span's name, its parent's, and its start and end in milliseconds."""
-    trace = Trace()
+    trace = trace_pb2.Trace()
     for name, parent, start_ms, end_ms in rows:
         span = trace.spans.add(span_id=name, parent_span_id=parent, name=name, service="vm")
         span.start_time.FromMilliseconds(1_000_000 + start_ms)
         span.end_time.FromMilliseconds(1_000_000 + end_ms)
-    return trace
+    return Trace.from_message(trace)
 
 
 HIT = trace_of(("wake", "claim", 10, 50), ("claim", "create", 5, 55), ("create", "", 0, 60))

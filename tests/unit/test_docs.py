@@ -7,6 +7,7 @@ import pytest
 import typer.main
 
 from skerry import cli, limits
+from skerry._services import METHODS
 from skerry_common.settings import Settings
 from skerry_gateway import limits as gateway_limits
 from skerry_guest.agent.table import MAX_RUNNING
@@ -24,6 +25,11 @@ def test_every_setting_and_command_is_described():
     rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)
     described = set(re.findall(r"(?:^|, )`([\w-]+)", "\n".join(rows), re.MULTILINE))
     assert set(typer.main.get_command(cli.app).commands) <= described
+
+
+def test_every_method_is_listed():
+    table = (ROOT / "docs/api.md").read_text().partition("## Access tokens")[0]
+    assert set(METHODS) <= set(re.findall(r"`(\w+)`", table))
 
 
 def test_the_table_of_limits_has_every_limit_and_no_other_number():

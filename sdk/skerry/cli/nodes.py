@@ -2,16 +2,15 @@
 
 import sys
 import time
-from typing import Annotated, Any
+from dataclasses import asdict
+from typing import Annotated
 
 import typer
-from google.protobuf.json_format import MessageToDict
 
-from skerry import Client
+from skerry import Client, Drain, Node
 from skerry.cli import options
 from skerry.cli.output import describe_size, describe_vmm, print_json, print_table
 from skerry.errors import FailedPreconditionError, printable
-from skerry.v1.node_pb2 import Drain, Node
 
 app = typer.Typer(no_args_is_help=True, help="The machines that run sandboxes.")
 
@@ -24,7 +23,7 @@ def ls(as_json: options.Json = False) -> None:
     """List the nodes."""
     nodes = Client().nodes.list()
     if as_json:
-        print_json(list(map(as_dict, nodes)))
+        print_json(list(map(asdict, nodes)))
     else:
         print_nodes(nodes)
 
@@ -34,7 +33,7 @@ def get(name: Name, as_json: options.Json = False) -> None:
     """Show a node."""
     node = Client().nodes.get(name)
     if as_json:
-        print_json(as_dict(node))
+        print_json(asdict(node))
     else:
         print_table([*zip(_COLUMNS, _describe(node), strict=True), ("restores", node.fingerprint)])
 
@@ -71,7 +70,7 @@ def drain(
     if not (dry_run or detach):
         progress = nodes.wait_until_drained(name, show)
     if as_json:
-        print_json(as_dict(progress))
+        print_json(asdict(progress))
 
 
 @app.command()
@@ -89,12 +88,6 @@ def rm(
     Client().nodes.delete(name, force=force)
 
 
-def as_dict(message: Node | Drain) -> dict[str, Any]:
-    return MessageToDict(
-        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-    )
-
-
 def print_nodes(nodes: list[Node]) -> None:
     print_table([[column.upper() for column in _COLUMNS], *map(_describe, nodes)])
 
@@ -102,6 +95,6 @@ def print_nodes(nodes: list[Node]) -> None:
 def _describe(node: Node) -> list[object]:
     state = "lost" if node.lost else "connected" if node.connected else "disconnected"
     if node.draining:
-        state += ",draining" if node.sandboxes else ",drained"
-    sizes = node.sandboxes, node.vcpus, describe_size(node.memory_mib), node.warm_slots
+        state += ",draining" if node.sandbox_count else ",drained"
+    sizes = node.sandbox_count, node.vcpus, describe_size(node.memory_mib), node.warm_slots
     return [node.name, state, *sizes, describe_vmm(node.vmm)]

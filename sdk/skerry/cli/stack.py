@@ -152,7 +152,7 @@ def status(as_json: options.Json = False) -> None:
     if as_json:
         services = [asdict(service) for service in local.services] if local else []
         summary = {"ok": not problem, "problem": problem, "url": local.url if local else None}
-        print_json({**summary, "services": services, "nodes": list(map(nodes.as_dict, found))})
+        print_json({**summary, "services": services, "nodes": list(map(asdict, found))})
     else:
         if local:
             urls = f"{local.url} (gRPC), {local.http_url} (HTTP) and {local.e2b_url} (E2B)"

@@ -29,7 +29,7 @@ from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 from skerry.v1 import sandbox_pb2 as skerry_dot_v1_dot_sandbox__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16skerry/v1/access.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\x1a\x17skerry/v1/sandbox.proto\"\x1c\n\x0b\x41\x63\x63\x65ssToken\x12\r\n\x05token\x18\x01 \x01(\t\"\x93\x01\n\x18\x43reateAccessTokenRequest\x12\x11\n\x07sandbox\x18\x01 \x01(\tH\x00\x12\x0f\n\x05ports\x18\x02 \x01(\tH\x00\x12\x10\n\x06volume\x18\x03 \x01(\tH\x00\x12\x10\n\x06upload\x18\x04 \x01(\tH\x00\x12&\n\x03ttl\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationB\x07\n\x05opens\"\x98\x01\n\x16RedeemSignatureRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\r\n\x05write\x18\x03 \x01(\x08\x12\x0c\n\x04user\x18\x04 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tsignature\x18\x06 \x01(\x0c\"$\n\x11GetIngressRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t2\xe5\x02\n\rAccessService\x12n\n\x11\x43reateAccessToken\x12#.skerry.v1.CreateAccessTokenRequest\x1a\x16.skerry.v1.AccessToken\"\x1c\xe2\x84\x1c\x14\n\x0fPOST /v1/tokens\x12\x01*\xe8\x84\x1c\x02\x12u\n\x0fRedeemSignature\x12!.skerry.v1.RedeemSignatureRequest\x1a\x16.skerry.v1.AccessToken\"\'\xe2\x84\x1c\x1b\n\x16POST /v1/tokens:redeem\x12\x01*\xe8\x84\x1c\x01\xf0\x84\x1c\x01\x12m\n\nGetIngress\x12\x1c.skerry.v1.GetIngressRequest\x1a\x12.skerry.v1.Ingress\"-\xe2\x84\x1c%\n#GET /v1/sandboxes/{sandbox}/ingress\xe8\x84\x1c\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16skerry/v1/access.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\x1a\x17skerry/v1/sandbox.proto\"\x1c\n\x0b\x41\x63\x63\x65ssToken\x12\r\n\x05token\x18\x01 \x01(\t\"\x93\x01\n\x18\x43reateAccessTokenRequest\x12\x11\n\x07sandbox\x18\x01 \x01(\tH\x00\x12\x0f\n\x05ports\x18\x02 \x01(\tH\x00\x12\x10\n\x06volume\x18\x03 \x01(\tH\x00\x12\x10\n\x06upload\x18\x04 \x01(\tH\x00\x12&\n\x03ttl\x18\x05 \x01(\x0b\x32\x19.google.protobuf.DurationB\x07\n\x05opens\"\x98\x01\n\x16RedeemSignatureRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\r\n\x05write\x18\x03 \x01(\x08\x12\x0c\n\x04user\x18\x04 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tsignature\x18\x06 \x01(\x0c\"$\n\x11GetIngressRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t2\xf1\x02\n\rAccessService\x12t\n\x11\x43reateAccessToken\x12#.skerry.v1.CreateAccessTokenRequest\x1a\x16.skerry.v1.AccessToken\"\"\xe2\x84\x1c\x1a\n\x15POST /v1/accessTokens\x12\x01*\xe8\x84\x1c\x02\x12{\n\x0fRedeemSignature\x12!.skerry.v1.RedeemSignatureRequest\x1a\x16.skerry.v1.AccessToken\"-\xe2\x84\x1c!\n\x1cPOST /v1/accessTokens:redeem\x12\x01*\xe8\x84\x1c\x01\xf0\x84\x1c\x01\x12m\n\nGetIngress\x12\x1c.skerry.v1.GetIngressRequest\x1a\x12.skerry.v1.Ingress\"-\xe2\x84\x1c%\n#GET /v1/sandboxes/{sandbox}/ingress\xe8\x84\x1c\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,9 +37,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'skerry.v1.access_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ACCESSSERVICE'].methods_by_name['CreateAccessToken']._loaded_options = None
-  _globals['_ACCESSSERVICE'].methods_by_name['CreateAccessToken']._serialized_options = b'\342\204\034\024\n\017POST /v1/tokens\022\001*\350\204\034\002'
+  _globals['_ACCESSSERVICE'].methods_by_name['CreateAccessToken']._serialized_options = b'\342\204\034\032\n\025POST /v1/accessTokens\022\001*\350\204\034\002'
   _globals['_ACCESSSERVICE'].methods_by_name['RedeemSignature']._loaded_options = None
-  _globals['_ACCESSSERVICE'].methods_by_name['RedeemSignature']._serialized_options = b'\342\204\034\033\n\026POST /v1/tokens:redeem\022\001*\350\204\034\001\360\204\034\001'
+  _globals['_ACCESSSERVICE'].methods_by_name['RedeemSignature']._serialized_options = b'\342\204\034!\n\034POST /v1/accessTokens:redeem\022\001*\350\204\034\001\360\204\034\001'
   _globals['_ACCESSSERVICE'].methods_by_name['GetIngress']._loaded_options = None
   _globals['_ACCESSSERVICE'].methods_by_name['GetIngress']._serialized_options = b'\342\204\034%\n#GET /v1/sandboxes/{sandbox}/ingress\350\204\034\001'
   _globals['_ACCESSTOKEN']._serialized_start=171
@@ -51,5 +51,5 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETINGRESSREQUEST']._serialized_start=506
   _globals['_GETINGRESSREQUEST']._serialized_end=542
   _globals['_ACCESSSERVICE']._serialized_start=545
-  _globals['_ACCESSSERVICE']._serialized_end=902
+  _globals['_ACCESSSERVICE']._serialized_end=914
 # @@protoc_insertion_point(module_scope)

@@ -27,7 +27,7 @@ from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
 from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15skerry/v1/audit.proto\x12\tskerry.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\xfc\x03\n\x0b\x41uditRecord\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x04kind\x18\x03 \x01(\x0e\x32\x1b.skerry.v1.AuditRecord.Kind\x12\r\n\x05\x63ount\x18\x04 \x01(\x05\x12\x0f\n\x07sandbox\x18\x05 \x01(\t\x12\x10\n\x08protocol\x18\x06 \x01(\t\x12\x0c\n\x04host\x18\x07 \x01(\t\x12\x0c\n\x04port\x18\x08 \x01(\x05\x12\x0e\n\x06method\x18\t \x01(\t\x12\x0c\n\x04path\x18\n \x01(\t\x12\x0c\n\x04rule\x18\x0b \x01(\t\x12\x0e\n\x06secret\x18\x0c \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\r \x01(\t\x12\x0b\n\x03key\x18\x0e \x01(\t\x12\x0f\n\x07outcome\x18\x0f \x01(\t\"\xcd\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n\nKIND_ALLOW\x10\x01\x12\r\n\tKIND_DENY\x10\x02\x12\x13\n\x0fKIND_SECRET_USE\x10\x03\x12\x13\n\x0fKIND_SECRET_SET\x10\x04\x12\x16\n\x12KIND_SECRET_DELETE\x10\x05\x12\x13\n\x0fKIND_POLICY_SET\x10\x06\x12\x13\n\x0fKIND_KEY_ROTATE\x10\x07\x12\x15\n\x11KIND_RECORDS_LOST\x10\x08\x12\r\n\tKIND_CALL\x10\t\"\xb1\x01\n\x0b\x41uditFilter\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12*\n\x05kinds\x18\x02 \x03(\x0e\x32\x1b.skerry.v1.AuditRecord.Kind\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0e\n\x06secret\x18\x04 \x01(\t\x12)\n\x05since\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\x0f\n\x07project\x18\x07 \x01(\t\"h\n\x17ListAuditRecordsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12&\n\x06\x66ilter\x18\x03 \x01(\x0b\x32\x16.skerry.v1.AuditFilter\"\\\n\x18ListAuditRecordsResponse\x12\'\n\x07records\x18\x01 \x03(\x0b\x32\x16.skerry.v1.AuditRecord\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"Q\n\x18WatchAuditRecordsRequest\x12&\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x16.skerry.v1.AuditFilter\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x03\x32\xfe\x01\n\x0c\x41uditService\x12t\n\x10ListAuditRecords\x12\".skerry.v1.ListAuditRecordsRequest\x1a#.skerry.v1.ListAuditRecordsResponse\"\x17\xe2\x84\x1c\x0f\n\rGET /v1/audit\xe8\x84\x1c\x01\x12x\n\x11WatchAuditRecords\x12#.skerry.v1.WatchAuditRecordsRequest\x1a\x16.skerry.v1.AuditRecord\"$\xe2\x84\x1c\x1c\n\x13GET /v1/audit:watch*\x05\x61\x66ter\xe8\x84\x1c\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15skerry/v1/audit.proto\x12\tskerry.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\xfc\x03\n\x0b\x41uditRecord\x12\x10\n\x08sequence\x18\x01 \x01(\x03\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x04kind\x18\x03 \x01(\x0e\x32\x1b.skerry.v1.AuditRecord.Kind\x12\r\n\x05\x63ount\x18\x04 \x01(\x05\x12\x0f\n\x07sandbox\x18\x05 \x01(\t\x12\x10\n\x08protocol\x18\x06 \x01(\t\x12\x0c\n\x04host\x18\x07 \x01(\t\x12\x0c\n\x04port\x18\x08 \x01(\x05\x12\x0e\n\x06method\x18\t \x01(\t\x12\x0c\n\x04path\x18\n \x01(\t\x12\x0c\n\x04rule\x18\x0b \x01(\t\x12\x0e\n\x06secret\x18\x0c \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\r \x01(\t\x12\x0b\n\x03key\x18\x0e \x01(\t\x12\x0f\n\x07outcome\x18\x0f \x01(\t\"\xcd\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n\nKIND_ALLOW\x10\x01\x12\r\n\tKIND_DENY\x10\x02\x12\x13\n\x0fKIND_SECRET_USE\x10\x03\x12\x13\n\x0fKIND_SECRET_SET\x10\x04\x12\x16\n\x12KIND_SECRET_DELETE\x10\x05\x12\x13\n\x0fKIND_POLICY_SET\x10\x06\x12\x13\n\x0fKIND_KEY_ROTATE\x10\x07\x12\x15\n\x11KIND_RECORDS_LOST\x10\x08\x12\r\n\tKIND_CALL\x10\t\"\xb6\x01\n\x0b\x41uditFilter\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12*\n\x05kinds\x18\x02 \x03(\x0e\x32\x1b.skerry.v1.AuditRecord.Kind\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0e\n\x06secret\x18\x04 \x01(\t\x12.\n\nstart_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0b\n\x03key\x18\x06 \x01(\t\x12\x0f\n\x07project\x18\x07 \x01(\t\"h\n\x17ListAuditRecordsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12&\n\x06\x66ilter\x18\x03 \x01(\x0b\x32\x16.skerry.v1.AuditFilter\"\\\n\x18ListAuditRecordsResponse\x12\'\n\x07records\x18\x01 \x03(\x0b\x32\x16.skerry.v1.AuditRecord\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"Q\n\x18WatchAuditRecordsRequest\x12&\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x16.skerry.v1.AuditFilter\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x03\x32\xfe\x01\n\x0c\x41uditService\x12t\n\x10ListAuditRecords\x12\".skerry.v1.ListAuditRecordsRequest\x1a#.skerry.v1.ListAuditRecordsResponse\"\x17\xe2\x84\x1c\x0f\n\rGET /v1/audit\xe8\x84\x1c\x01\x12x\n\x11WatchAuditRecords\x12#.skerry.v1.WatchAuditRecordsRequest\x1a\x16.skerry.v1.AuditRecord\"$\xe2\x84\x1c\x1c\n\x13GET /v1/audit:watch*\x05\x61\x66ter\xe8\x84\x1c\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,13 +43,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AUDITRECORD_KIND']._serialized_start=417
   _globals['_AUDITRECORD_KIND']._serialized_end=622
   _globals['_AUDITFILTER']._serialized_start=625
-  _globals['_AUDITFILTER']._serialized_end=802
-  _globals['_LISTAUDITRECORDSREQUEST']._serialized_start=804
-  _globals['_LISTAUDITRECORDSREQUEST']._serialized_end=908
-  _globals['_LISTAUDITRECORDSRESPONSE']._serialized_start=910
-  _globals['_LISTAUDITRECORDSRESPONSE']._serialized_end=1002
-  _globals['_WATCHAUDITRECORDSREQUEST']._serialized_start=1004
-  _globals['_WATCHAUDITRECORDSREQUEST']._serialized_end=1085
-  _globals['_AUDITSERVICE']._serialized_start=1088
-  _globals['_AUDITSERVICE']._serialized_end=1342
+  _globals['_AUDITFILTER']._serialized_end=807
+  _globals['_LISTAUDITRECORDSREQUEST']._serialized_start=809
+  _globals['_LISTAUDITRECORDSREQUEST']._serialized_end=913
+  _globals['_LISTAUDITRECORDSRESPONSE']._serialized_start=915
+  _globals['_LISTAUDITRECORDSRESPONSE']._serialized_end=1007
+  _globals['_WATCHAUDITRECORDSREQUEST']._serialized_start=1009
+  _globals['_WATCHAUDITRECORDSREQUEST']._serialized_end=1090
+  _globals['_AUDITSERVICE']._serialized_start=1093
+  _globals['_AUDITSERVICE']._serialized_end=1347
 # @@protoc_insertion_point(module_scope)

@@ -163,7 +163,7 @@ class AuditFilter(_message.Message):
     KINDS_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     SECRET_FIELD_NUMBER: _builtins.int
-    SINCE_FIELD_NUMBER: _builtins.int
+    START_TIME_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     PROJECT_FIELD_NUMBER: _builtins.int
     sandbox: _builtins.str
@@ -183,7 +183,7 @@ class AuditFilter(_message.Message):
         """Any of these."""
 
     @_builtins.property
-    def since(self) -> _timestamp_pb2.Timestamp:
+    def start_time(self) -> _timestamp_pb2.Timestamp:
         """Leaves out what happened before this."""
 
     def __init__(
@@ -193,13 +193,13 @@ class AuditFilter(_message.Message):
         kinds: _abc.Iterable[Global___AuditRecord.Kind.ValueType] | None = ...,
         host: _builtins.str = ...,
         secret: _builtins.str = ...,
-        since: _timestamp_pb2.Timestamp | None = ...,
+        start_time: _timestamp_pb2.Timestamp | None = ...,
         key: _builtins.str = ...,
         project: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "key", b"key", "kinds", b"kinds", "project", b"project", "sandbox", b"sandbox", "secret", b"secret", "since", b"since"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host", "key", b"key", "kinds", b"kinds", "project", b"project", "sandbox", b"sandbox", "secret", b"secret", "start_time", b"start_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

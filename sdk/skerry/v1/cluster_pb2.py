@@ -29,7 +29,7 @@ from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
 from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skerry/v1/cluster.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\xe3\x01\n\tJoinToken\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x10\n\x08reusable\x18\x03 \x01(\x08\x12&\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05token\x18\x05 \x01(\t\x12\x11\n\tuse_count\x18\x06 \x01(\x05\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"V\n\x16\x43reateJoinTokenRequest\x12(\n\njoin_token\x18\x01 \x01(\x0b\x32\x14.skerry.v1.JoinToken\x12\x12\n\nrequest_id\x18\x02 \x01(\t\">\n\x15ListJoinTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"\\\n\x16ListJoinTokensResponse\x12)\n\x0bjoin_tokens\x18\x01 \x03(\x0b\x32\x14.skerry.v1.JoinToken\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"@\n\x16\x44\x65leteJoinTokenRequest\x12\x12\n\njoin_token\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"E\n\x16RotateMasterKeyRequest\x12\x17\n\x0fkey_fingerprint\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"/\n\x17RotateMasterKeyResponse\x12\x14\n\x0csecret_count\x18\x01 \x01(\x05\x32\xfb\x03\n\x0e\x43lusterService\x12u\n\x0f\x43reateJoinToken\x12!.skerry.v1.CreateJoinTokenRequest\x1a\x14.skerry.v1.JoinToken\")\xe2\x84\x1c!\n\x13POST /v1/joinTokens\x12\njoin_token\xe8\x84\x1c\x04\x12s\n\x0eListJoinTokens\x12 .skerry.v1.ListJoinTokensRequest\x1a!.skerry.v1.ListJoinTokensResponse\"\x1c\xe2\x84\x1c\x14\n\x12GET /v1/joinTokens\xe8\x84\x1c\x04\x12z\n\x0f\x44\x65leteJoinToken\x12!.skerry.v1.DeleteJoinTokenRequest\x1a\x16.google.protobuf.Empty\",\xe2\x84\x1c$\n\"DELETE /v1/joinTokens/{join_token}\xe8\x84\x1c\x04\x12\x80\x01\n\x0fRotateMasterKey\x12!.skerry.v1.RotateMasterKeyRequest\x1a\".skerry.v1.RotateMasterKeyResponse\"&\xe2\x84\x1c\x1e\n\x19POST /v1/masterKey:rotate\x12\x01*\xe8\x84\x1c\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skerry/v1/cluster.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\xe3\x01\n\tJoinToken\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x10\n\x08reusable\x18\x03 \x01(\x08\x12&\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05token\x18\x05 \x01(\t\x12\x11\n\tuse_count\x18\x06 \x01(\x05\x12/\n\x0b\x63reate_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"V\n\x16\x43reateJoinTokenRequest\x12(\n\njoin_token\x18\x01 \x01(\x0b\x32\x14.skerry.v1.JoinToken\x12\x12\n\nrequest_id\x18\x02 \x01(\t\")\n\x13GetJoinTokenRequest\x12\x12\n\njoin_token\x18\x01 \x01(\t\">\n\x15ListJoinTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"\\\n\x16ListJoinTokensResponse\x12)\n\x0bjoin_tokens\x18\x01 \x03(\x0b\x32\x14.skerry.v1.JoinToken\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"@\n\x16\x44\x65leteJoinTokenRequest\x12\x12\n\njoin_token\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"E\n\x16RotateMasterKeyRequest\x12\x17\n\x0fkey_fingerprint\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"/\n\x17RotateMasterKeyResponse\x12\x14\n\x0csecret_count\x18\x01 \x01(\x05\x32\xec\x04\n\x0e\x43lusterService\x12u\n\x0f\x43reateJoinToken\x12!.skerry.v1.CreateJoinTokenRequest\x1a\x14.skerry.v1.JoinToken\")\xe2\x84\x1c!\n\x13POST /v1/joinTokens\x12\njoin_token\xe8\x84\x1c\x04\x12o\n\x0cGetJoinToken\x12\x1e.skerry.v1.GetJoinTokenRequest\x1a\x14.skerry.v1.JoinToken\")\xe2\x84\x1c!\n\x1fGET /v1/joinTokens/{join_token}\xe8\x84\x1c\x04\x12s\n\x0eListJoinTokens\x12 .skerry.v1.ListJoinTokensRequest\x1a!.skerry.v1.ListJoinTokensResponse\"\x1c\xe2\x84\x1c\x14\n\x12GET /v1/joinTokens\xe8\x84\x1c\x04\x12z\n\x0f\x44\x65leteJoinToken\x12!.skerry.v1.DeleteJoinTokenRequest\x1a\x16.google.protobuf.Empty\",\xe2\x84\x1c$\n\"DELETE /v1/joinTokens/{join_token}\xe8\x84\x1c\x04\x12\x80\x01\n\x0fRotateMasterKey\x12!.skerry.v1.RotateMasterKeyRequest\x1a\".skerry.v1.RotateMasterKeyResponse\"&\xe2\x84\x1c\x1e\n\x19POST /v1/masterKey:rotate\x12\x01*\xe8\x84\x1c\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,6 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CLUSTERSERVICE'].methods_by_name['CreateJoinToken']._loaded_options = None
   _globals['_CLUSTERSERVICE'].methods_by_name['CreateJoinToken']._serialized_options = b'\342\204\034!\n\023POST /v1/joinTokens\022\njoin_token\350\204\034\004'
+  _globals['_CLUSTERSERVICE'].methods_by_name['GetJoinToken']._loaded_options = None
+  _globals['_CLUSTERSERVICE'].methods_by_name['GetJoinToken']._serialized_options = b'\342\204\034!\n\037GET /v1/joinTokens/{join_token}\350\204\034\004'
   _globals['_CLUSTERSERVICE'].methods_by_name['ListJoinTokens']._loaded_options = None
   _globals['_CLUSTERSERVICE'].methods_by_name['ListJoinTokens']._serialized_options = b'\342\204\034\024\n\022GET /v1/joinTokens\350\204\034\004'
   _globals['_CLUSTERSERVICE'].methods_by_name['DeleteJoinToken']._loaded_options = None
@@ -48,16 +50,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOINTOKEN']._serialized_end=404
   _globals['_CREATEJOINTOKENREQUEST']._serialized_start=406
   _globals['_CREATEJOINTOKENREQUEST']._serialized_end=492
-  _globals['_LISTJOINTOKENSREQUEST']._serialized_start=494
-  _globals['_LISTJOINTOKENSREQUEST']._serialized_end=556
-  _globals['_LISTJOINTOKENSRESPONSE']._serialized_start=558
-  _globals['_LISTJOINTOKENSRESPONSE']._serialized_end=650
-  _globals['_DELETEJOINTOKENREQUEST']._serialized_start=652
-  _globals['_DELETEJOINTOKENREQUEST']._serialized_end=716
-  _globals['_ROTATEMASTERKEYREQUEST']._serialized_start=718
-  _globals['_ROTATEMASTERKEYREQUEST']._serialized_end=787
-  _globals['_ROTATEMASTERKEYRESPONSE']._serialized_start=789
-  _globals['_ROTATEMASTERKEYRESPONSE']._serialized_end=836
-  _globals['_CLUSTERSERVICE']._serialized_start=839
-  _globals['_CLUSTERSERVICE']._serialized_end=1346
+  _globals['_GETJOINTOKENREQUEST']._serialized_start=494
+  _globals['_GETJOINTOKENREQUEST']._serialized_end=535
+  _globals['_LISTJOINTOKENSREQUEST']._serialized_start=537
+  _globals['_LISTJOINTOKENSREQUEST']._serialized_end=599
+  _globals['_LISTJOINTOKENSRESPONSE']._serialized_start=601
+  _globals['_LISTJOINTOKENSRESPONSE']._serialized_end=693
+  _globals['_DELETEJOINTOKENREQUEST']._serialized_start=695
+  _globals['_DELETEJOINTOKENREQUEST']._serialized_end=759
+  _globals['_ROTATEMASTERKEYREQUEST']._serialized_start=761
+  _globals['_ROTATEMASTERKEYREQUEST']._serialized_end=830
+  _globals['_ROTATEMASTERKEYRESPONSE']._serialized_start=832
+  _globals['_ROTATEMASTERKEYRESPONSE']._serialized_end=879
+  _globals['_CLUSTERSERVICE']._serialized_start=882
+  _globals['_CLUSTERSERVICE']._serialized_end=1502
 # @@protoc_insertion_point(module_scope)

@@ -41,6 +41,11 @@ class ClusterServiceStub:
                 request_serializer=skerry_dot_v1_dot_cluster__pb2.CreateJoinTokenRequest.SerializeToString,
                 response_deserializer=skerry_dot_v1_dot_cluster__pb2.JoinToken.FromString,
                 _registered_method=True)
+        self.GetJoinToken = channel.unary_unary(
+                '/skerry.v1.ClusterService/GetJoinToken',
+                request_serializer=skerry_dot_v1_dot_cluster__pb2.GetJoinTokenRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_cluster__pb2.JoinToken.FromString,
+                _registered_method=True)
         self.ListJoinTokens = channel.unary_unary(
                 '/skerry.v1.ClusterService/ListJoinTokens',
                 request_serializer=skerry_dot_v1_dot_cluster__pb2.ListJoinTokensRequest.SerializeToString,
@@ -64,6 +69,13 @@ class ClusterServiceServicer:
 
     def CreateJoinToken(self, request, context):
         """Makes a token with which a machine can join as a node.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJoinToken(self, request, context):
+        """Returns a token that has neither expired nor been revoked, without its secret.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,6 +108,11 @@ def add_ClusterServiceServicer_to_server(servicer, server):
             'CreateJoinToken': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateJoinToken,
                     request_deserializer=skerry_dot_v1_dot_cluster__pb2.CreateJoinTokenRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_cluster__pb2.JoinToken.SerializeToString,
+            ),
+            'GetJoinToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJoinToken,
+                    request_deserializer=skerry_dot_v1_dot_cluster__pb2.GetJoinTokenRequest.FromString,
                     response_serializer=skerry_dot_v1_dot_cluster__pb2.JoinToken.SerializeToString,
             ),
             'ListJoinTokens': grpc.unary_unary_rpc_method_handler(
@@ -141,6 +158,33 @@ class ClusterService:
             target,
             '/skerry.v1.ClusterService/CreateJoinToken',
             skerry_dot_v1_dot_cluster__pb2.CreateJoinTokenRequest.SerializeToString,
+            skerry_dot_v1_dot_cluster__pb2.JoinToken.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJoinToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.ClusterService/GetJoinToken',
+            skerry_dot_v1_dot_cluster__pb2.GetJoinTokenRequest.SerializeToString,
             skerry_dot_v1_dot_cluster__pb2.JoinToken.FromString,
             options,
             channel_credentials,

@@ -36,6 +36,8 @@ class ClusterServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ClusterServiceAsyncStub: ...
     CreateJoinToken: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.CreateJoinTokenRequest, _cluster_pb2.JoinToken]
     """Makes a token with which a machine can join as a node."""
+    GetJoinToken: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.GetJoinTokenRequest, _cluster_pb2.JoinToken]
+    """Returns a token that has neither expired nor been revoked, without its secret."""
     ListJoinTokens: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.ListJoinTokensRequest, _cluster_pb2.ListJoinTokensResponse]
     """Lists the tokens that have neither expired nor been revoked, without their secrets."""
     DeleteJoinToken: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.DeleteJoinTokenRequest, _empty_pb2.Empty]
@@ -50,6 +52,8 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateJoinToken: _aio.UnaryUnaryMultiCallable[_cluster_pb2.CreateJoinTokenRequest, _cluster_pb2.JoinToken]  # type: ignore[assignment]
     """Makes a token with which a machine can join as a node."""
+    GetJoinToken: _aio.UnaryUnaryMultiCallable[_cluster_pb2.GetJoinTokenRequest, _cluster_pb2.JoinToken]  # type: ignore[assignment]
+    """Returns a token that has neither expired nor been revoked, without its secret."""
     ListJoinTokens: _aio.UnaryUnaryMultiCallable[_cluster_pb2.ListJoinTokensRequest, _cluster_pb2.ListJoinTokensResponse]  # type: ignore[assignment]
     """Lists the tokens that have neither expired nor been revoked, without their secrets."""
     DeleteJoinToken: _aio.UnaryUnaryMultiCallable[_cluster_pb2.DeleteJoinTokenRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -67,6 +71,14 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.JoinToken, _abc.Awaitable[_cluster_pb2.JoinToken]]:
         """Makes a token with which a machine can join as a node."""
+
+    @_abc_1.abstractmethod
+    def GetJoinToken(
+        self,
+        request: _cluster_pb2.GetJoinTokenRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.JoinToken, _abc.Awaitable[_cluster_pb2.JoinToken]]:
+        """Returns a token that has neither expired nor been revoked, without its secret."""
 
     @_abc_1.abstractmethod
     def ListJoinTokens(

@@ -987,6 +987,23 @@ class UploadFilesRequest(_message.Message):
 Global___UploadFilesRequest: _TypeAlias = UploadFilesRequest  # noqa: Y015
 
 @_typing.final
+class UploadFilesResponse(_message.Message):
+    """The response of UploadFiles."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UploadFilesResponse: _TypeAlias = UploadFilesResponse  # noqa: Y015
+
+@_typing.final
 class DownloadFilesRequest(_message.Message):
     """The request of DownloadFiles."""
 

@@ -101,7 +101,7 @@ class FileServiceStub:
         self.UploadFiles = channel.stream_unary(
                 '/skerry.v1.FileService/UploadFiles',
                 request_serializer=skerry_dot_v1_dot_file__pb2.UploadFilesRequest.SerializeToString,
-                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                response_deserializer=skerry_dot_v1_dot_file__pb2.UploadFilesResponse.FromString,
                 _registered_method=True)
         self.DownloadFiles = channel.unary_stream(
                 '/skerry.v1.FileService/DownloadFiles',
@@ -274,7 +274,7 @@ def add_FileServiceServicer_to_server(servicer, server):
             'UploadFiles': grpc.stream_unary_rpc_method_handler(
                     servicer.UploadFiles,
                     request_deserializer=skerry_dot_v1_dot_file__pb2.UploadFilesRequest.FromString,
-                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                    response_serializer=skerry_dot_v1_dot_file__pb2.UploadFilesResponse.SerializeToString,
             ),
             'DownloadFiles': grpc.unary_stream_rpc_method_handler(
                     servicer.DownloadFiles,
@@ -613,7 +613,7 @@ class FileService:
             target,
             '/skerry.v1.FileService/UploadFiles',
             skerry_dot_v1_dot_file__pb2.UploadFilesRequest.SerializeToString,
-            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            skerry_dot_v1_dot_file__pb2.UploadFilesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -66,7 +66,7 @@ class FileServiceStub:
     """
     PollWatch: _grpc.UnaryUnaryMultiCallable[_file_pb2.PollWatchRequest, _file_pb2.Watch]
     """Takes what a watch has collected. That includes every change that was made before this call."""
-    UploadFiles: _grpc.StreamUnaryMultiCallable[_file_pb2.UploadFilesRequest, _empty_pb2.Empty]
+    UploadFiles: _grpc.StreamUnaryMultiCallable[_file_pb2.UploadFilesRequest, _file_pb2.UploadFilesResponse]
     """Copies a tree into the sandbox, over what is there. Each file is replaced in one step."""
     DownloadFiles: _grpc.UnaryStreamMultiCallable[_file_pb2.DownloadFilesRequest, _file_pb2.DownloadFilesResponse]
     """Streams a tree. A client that saves it must follow no link that the tree itself has made."""
@@ -108,7 +108,7 @@ class FileServiceAsyncStub(FileServiceStub):
     """
     PollWatch: _aio.UnaryUnaryMultiCallable[_file_pb2.PollWatchRequest, _file_pb2.Watch]  # type: ignore[assignment]
     """Takes what a watch has collected. That includes every change that was made before this call."""
-    UploadFiles: _aio.StreamUnaryMultiCallable[_file_pb2.UploadFilesRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    UploadFiles: _aio.StreamUnaryMultiCallable[_file_pb2.UploadFilesRequest, _file_pb2.UploadFilesResponse]  # type: ignore[assignment]
     """Copies a tree into the sandbox, over what is there. Each file is replaced in one step."""
     DownloadFiles: _aio.UnaryStreamMultiCallable[_file_pb2.DownloadFilesRequest, _file_pb2.DownloadFilesResponse]  # type: ignore[assignment]
     """Streams a tree. A client that saves it must follow no link that the tree itself has made."""
@@ -219,7 +219,7 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request_iterator: _MaybeAsyncIterator[_file_pb2.UploadFilesRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+    ) -> _typing.Union[_file_pb2.UploadFilesResponse, _abc.Awaitable[_file_pb2.UploadFilesResponse]]:
         """Copies a tree into the sandbox, over what is there. Each file is replaced in one step."""
 
     @_abc_1.abstractmethod

@@ -28,7 +28,7 @@ from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
 from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14skerry/v1/node.proto\x12\tskerry.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\xd8\x01\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tconnected\x18\x02 \x01(\x08\x12\x0b\n\x03vmm\x18\x03 \x01(\t\x12\r\n\x05vcpus\x18\x04 \x01(\x05\x12\x12\n\nmemory_mib\x18\x05 \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x06 \x01(\x05\x12\x11\n\ttemplates\x18\x07 \x03(\t\x12\x12\n\nwarm_slots\x18\x08 \x01(\x05\x12\x0c\n\x04lost\x18\t \x01(\x08\x12\x10\n\x08\x64raining\x18\n \x01(\x08\x12\x11\n\tsandboxes\x18\x0b \x01(\x05\x12\x13\n\x0b\x66ingerprint\x18\x0c \x01(\t\"\x89\x01\n\x05\x44rain\x12\x0c\n\x04node\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05total\x18\x03 \x01(\x05\x12\x11\n\tremaining\x18\x04 \x01(\x05\x12\x0f\n\x07problem\x18\x05 \x01(\t\x12\x0f\n\x07warning\x18\x06 \x01(\t\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"L\n\x11ListNodesResponse\x12\x1e\n\x05nodes\x18\x01 \x03(\x0b\x32\x0f.skerry.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x1e\n\x0eGetNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\"K\n\x10\x44rainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x1f\n\x0fGetDrainRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\"6\n\x12UndrainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"D\n\x11\x44\x65leteNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\x12\x12\n\nrequest_id\x18\x03 \x01(\t2\xdd\x04\n\x0bNodeService\x12_\n\tListNodes\x12\x1b.skerry.v1.ListNodesRequest\x1a\x1c.skerry.v1.ListNodesResponse\"\x17\xe2\x84\x1c\x0f\n\rGET /v1/nodes\xe8\x84\x1c\x01\x12U\n\x07GetNode\x12\x19.skerry.v1.GetNodeRequest\x1a\x0f.skerry.v1.Node\"\x1e\xe2\x84\x1c\x16\n\x14GET /v1/nodes/{node}\xe8\x84\x1c\x01\x12\x64\n\tDrainNode\x12\x1b.skerry.v1.DrainNodeRequest\x1a\x10.skerry.v1.Drain\"(\xe2\x84\x1c \n\x1bPOST /v1/nodes/{node}:drain\x12\x01*\xe8\x84\x1c\x04\x12^\n\x08GetDrain\x12\x1a.skerry.v1.GetDrainRequest\x1a\x10.skerry.v1.Drain\"$\xe2\x84\x1c\x1c\n\x1aGET /v1/nodes/{node}/drain\xe8\x84\x1c\x04\x12i\n\x0bUndrainNode\x12\x1d.skerry.v1.UndrainNodeRequest\x1a\x0f.skerry.v1.Node\"*\xe2\x84\x1c\"\n\x1dPOST /v1/nodes/{node}:undrain\x12\x01*\xe8\x84\x1c\x04\x12\x65\n\nDeleteNode\x12\x1c.skerry.v1.DeleteNodeRequest\x1a\x16.google.protobuf.Empty\"!\xe2\x84\x1c\x19\n\x17\x44\x45LETE /v1/nodes/{node}\xe8\x84\x1c\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14skerry/v1/node.proto\x12\tskerry.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\xdc\x01\n\x04Node\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tconnected\x18\x02 \x01(\x08\x12\x0b\n\x03vmm\x18\x03 \x01(\t\x12\r\n\x05vcpus\x18\x04 \x01(\x05\x12\x12\n\nmemory_mib\x18\x05 \x01(\x05\x12\x10\n\x08\x64isk_mib\x18\x06 \x01(\x05\x12\x11\n\ttemplates\x18\x07 \x03(\t\x12\x12\n\nwarm_slots\x18\x08 \x01(\x05\x12\x0c\n\x04lost\x18\t \x01(\x08\x12\x10\n\x08\x64raining\x18\n \x01(\x08\x12\x15\n\rsandbox_count\x18\x0b \x01(\x05\x12\x13\n\x0b\x66ingerprint\x18\x0c \x01(\t\"\x89\x01\n\x05\x44rain\x12\x0c\n\x04node\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05total\x18\x03 \x01(\x05\x12\x11\n\tremaining\x18\x04 \x01(\x05\x12\x0f\n\x07problem\x18\x05 \x01(\t\x12\x0f\n\x07warning\x18\x06 \x01(\t\"9\n\x10ListNodesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"L\n\x11ListNodesResponse\x12\x1e\n\x05nodes\x18\x01 \x03(\x0b\x32\x0f.skerry.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x1e\n\x0eGetNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\"K\n\x10\x44rainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x15\n\rvalidate_only\x18\x02 \x01(\x08\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"\x1f\n\x0fGetDrainRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\"6\n\x12UndrainNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"D\n\x11\x44\x65leteNodeRequest\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\x12\x12\n\nrequest_id\x18\x03 \x01(\t2\xdd\x04\n\x0bNodeService\x12_\n\tListNodes\x12\x1b.skerry.v1.ListNodesRequest\x1a\x1c.skerry.v1.ListNodesResponse\"\x17\xe2\x84\x1c\x0f\n\rGET /v1/nodes\xe8\x84\x1c\x01\x12U\n\x07GetNode\x12\x19.skerry.v1.GetNodeRequest\x1a\x0f.skerry.v1.Node\"\x1e\xe2\x84\x1c\x16\n\x14GET /v1/nodes/{node}\xe8\x84\x1c\x01\x12\x64\n\tDrainNode\x12\x1b.skerry.v1.DrainNodeRequest\x1a\x10.skerry.v1.Drain\"(\xe2\x84\x1c \n\x1bPOST /v1/nodes/{node}:drain\x12\x01*\xe8\x84\x1c\x04\x12^\n\x08GetDrain\x12\x1a.skerry.v1.GetDrainRequest\x1a\x10.skerry.v1.Drain\"$\xe2\x84\x1c\x1c\n\x1aGET /v1/nodes/{node}/drain\xe8\x84\x1c\x04\x12i\n\x0bUndrainNode\x12\x1d.skerry.v1.UndrainNodeRequest\x1a\x0f.skerry.v1.Node\"*\xe2\x84\x1c\"\n\x1dPOST /v1/nodes/{node}:undrain\x12\x01*\xe8\x84\x1c\x04\x12\x65\n\nDeleteNode\x12\x1c.skerry.v1.DeleteNodeRequest\x1a\x16.google.protobuf.Empty\"!\xe2\x84\x1c\x19\n\x17\x44\x45LETE /v1/nodes/{node}\xe8\x84\x1c\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,23 +48,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODESERVICE'].methods_by_name['DeleteNode']._loaded_options = None
   _globals['_NODESERVICE'].methods_by_name['DeleteNode']._serialized_options = b'\342\204\034\031\n\027DELETE /v1/nodes/{node}\350\204\034\004'
   _globals['_NODE']._serialized_start=142
-  _globals['_NODE']._serialized_end=358
-  _globals['_DRAIN']._serialized_start=361
-  _globals['_DRAIN']._serialized_end=498
-  _globals['_LISTNODESREQUEST']._serialized_start=500
-  _globals['_LISTNODESREQUEST']._serialized_end=557
-  _globals['_LISTNODESRESPONSE']._serialized_start=559
-  _globals['_LISTNODESRESPONSE']._serialized_end=635
-  _globals['_GETNODEREQUEST']._serialized_start=637
-  _globals['_GETNODEREQUEST']._serialized_end=667
-  _globals['_DRAINNODEREQUEST']._serialized_start=669
-  _globals['_DRAINNODEREQUEST']._serialized_end=744
-  _globals['_GETDRAINREQUEST']._serialized_start=746
-  _globals['_GETDRAINREQUEST']._serialized_end=777
-  _globals['_UNDRAINNODEREQUEST']._serialized_start=779
-  _globals['_UNDRAINNODEREQUEST']._serialized_end=833
-  _globals['_DELETENODEREQUEST']._serialized_start=835
-  _globals['_DELETENODEREQUEST']._serialized_end=903
-  _globals['_NODESERVICE']._serialized_start=906
-  _globals['_NODESERVICE']._serialized_end=1511
+  _globals['_NODE']._serialized_end=362
+  _globals['_DRAIN']._serialized_start=365
+  _globals['_DRAIN']._serialized_end=502
+  _globals['_LISTNODESREQUEST']._serialized_start=504
+  _globals['_LISTNODESREQUEST']._serialized_end=561
+  _globals['_LISTNODESRESPONSE']._serialized_start=563
+  _globals['_LISTNODESRESPONSE']._serialized_end=639
+  _globals['_GETNODEREQUEST']._serialized_start=641
+  _globals['_GETNODEREQUEST']._serialized_end=671
+  _globals['_DRAINNODEREQUEST']._serialized_start=673
+  _globals['_DRAINNODEREQUEST']._serialized_end=748
+  _globals['_GETDRAINREQUEST']._serialized_start=750
+  _globals['_GETDRAINREQUEST']._serialized_end=781
+  _globals['_UNDRAINNODEREQUEST']._serialized_start=783
+  _globals['_UNDRAINNODEREQUEST']._serialized_end=837
+  _globals['_DELETENODEREQUEST']._serialized_start=839
+  _globals['_DELETENODEREQUEST']._serialized_end=907
+  _globals['_NODESERVICE']._serialized_start=910
+  _globals['_NODESERVICE']._serialized_end=1515
 # @@protoc_insertion_point(module_scope)

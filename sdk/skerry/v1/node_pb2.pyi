@@ -35,7 +35,7 @@ class Node(_message.Message):
     WARM_SLOTS_FIELD_NUMBER: _builtins.int
     LOST_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
-    SANDBOXES_FIELD_NUMBER: _builtins.int
+    SANDBOX_COUNT_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the installation."""
@@ -55,7 +55,7 @@ class Node(_message.Message):
     """It has been silent for so long that its sandboxes are counted as failed."""
     draining: _builtins.bool
     """It is given no sandboxes, and those that it has are being moved away."""
-    sandboxes: _builtins.int
+    sandbox_count: _builtins.int
     """How many sandboxes have their disks on it."""
     fingerprint: _builtins.str
     """A snapshot's memory can be restored only on a node that has the same one as its maker had."""
@@ -76,12 +76,12 @@ class Node(_message.Message):
         warm_slots: _builtins.int = ...,
         lost: _builtins.bool = ...,
         draining: _builtins.bool = ...,
-        sandboxes: _builtins.int = ...,
+        sandbox_count: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["connected", b"connected", "disk_mib", b"disk_mib", "draining", b"draining", "fingerprint", b"fingerprint", "lost", b"lost", "memory_mib", b"memory_mib", "name", b"name", "sandboxes", b"sandboxes", "templates", b"templates", "vcpus", b"vcpus", "vmm", b"vmm", "warm_slots", b"warm_slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["connected", b"connected", "disk_mib", b"disk_mib", "draining", b"draining", "fingerprint", b"fingerprint", "lost", b"lost", "memory_mib", b"memory_mib", "name", b"name", "sandbox_count", b"sandbox_count", "templates", b"templates", "vcpus", b"vcpus", "vmm", b"vmm", "warm_slots", b"warm_slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -29,7 +29,7 @@ from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
 from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skerry/v1/preview.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\xea\x01\n\x07Preview\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07sandbox\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12&\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06origin\x18\x05 \x01(\t\x12\x0b\n\x03url\x18\x06 \x01(\t\x12\r\n\x05token\x18\x07 \x01(\t\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"O\n\x14\x43reatePreviewRequest\x12#\n\x07preview\x18\x01 \x01(\x0b\x32\x12.skerry.v1.Preview\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"M\n\x13ListPreviewsRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"U\n\x14ListPreviewsResponse\x12$\n\x08previews\x18\x01 \x03(\x0b\x32\x12.skerry.v1.Preview\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"L\n\x14\x44\x65letePreviewRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07preview\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t2\xa2\x03\n\x0ePreviewService\x12\x86\x01\n\rCreatePreview\x12\x1f.skerry.v1.CreatePreviewRequest\x1a\x12.skerry.v1.Preview\"@\xe2\x84\x1c\x38\n-POST /v1/sandboxes/{preview.sandbox}/previews\x12\x07preview\xe8\x84\x1c\x02\x12\x7f\n\x0cListPreviews\x12\x1e.skerry.v1.ListPreviewsRequest\x1a\x1f.skerry.v1.ListPreviewsResponse\".\xe2\x84\x1c&\n$GET /v1/sandboxes/{sandbox}/previews\xe8\x84\x1c\x01\x12\x85\x01\n\rDeletePreview\x12\x1f.skerry.v1.DeletePreviewRequest\x1a\x16.google.protobuf.Empty\";\xe2\x84\x1c\x33\n1DELETE /v1/sandboxes/{sandbox}/previews/{preview}\xe8\x84\x1c\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skerry/v1/preview.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\xea\x01\n\x07Preview\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07sandbox\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12&\n\x03ttl\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06origin\x18\x05 \x01(\t\x12\x0b\n\x03url\x18\x06 \x01(\t\x12\r\n\x05token\x18\x07 \x01(\t\x12/\n\x0b\x63reate_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\t \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"O\n\x14\x43reatePreviewRequest\x12#\n\x07preview\x18\x01 \x01(\x0b\x32\x12.skerry.v1.Preview\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"5\n\x11GetPreviewRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07preview\x18\x02 \x01(\t\"M\n\x13ListPreviewsRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"U\n\x14ListPreviewsResponse\x12$\n\x08previews\x18\x01 \x03(\x0b\x32\x12.skerry.v1.Preview\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"L\n\x14\x44\x65letePreviewRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07preview\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t2\x9c\x04\n\x0ePreviewService\x12\x86\x01\n\rCreatePreview\x12\x1f.skerry.v1.CreatePreviewRequest\x1a\x12.skerry.v1.Preview\"@\xe2\x84\x1c\x38\n-POST /v1/sandboxes/{preview.sandbox}/previews\x12\x07preview\xe8\x84\x1c\x02\x12x\n\nGetPreview\x12\x1c.skerry.v1.GetPreviewRequest\x1a\x12.skerry.v1.Preview\"8\xe2\x84\x1c\x30\n.GET /v1/sandboxes/{sandbox}/previews/{preview}\xe8\x84\x1c\x01\x12\x7f\n\x0cListPreviews\x12\x1e.skerry.v1.ListPreviewsRequest\x1a\x1f.skerry.v1.ListPreviewsResponse\".\xe2\x84\x1c&\n$GET /v1/sandboxes/{sandbox}/previews\xe8\x84\x1c\x01\x12\x85\x01\n\rDeletePreview\x12\x1f.skerry.v1.DeletePreviewRequest\x1a\x16.google.protobuf.Empty\";\xe2\x84\x1c\x33\n1DELETE /v1/sandboxes/{sandbox}/previews/{preview}\xe8\x84\x1c\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,6 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PREVIEWSERVICE'].methods_by_name['CreatePreview']._loaded_options = None
   _globals['_PREVIEWSERVICE'].methods_by_name['CreatePreview']._serialized_options = b'\342\204\0348\n-POST /v1/sandboxes/{preview.sandbox}/previews\022\007preview\350\204\034\002'
+  _globals['_PREVIEWSERVICE'].methods_by_name['GetPreview']._loaded_options = None
+  _globals['_PREVIEWSERVICE'].methods_by_name['GetPreview']._serialized_options = b'\342\204\0340\n.GET /v1/sandboxes/{sandbox}/previews/{preview}\350\204\034\001'
   _globals['_PREVIEWSERVICE'].methods_by_name['ListPreviews']._loaded_options = None
   _globals['_PREVIEWSERVICE'].methods_by_name['ListPreviews']._serialized_options = b'\342\204\034&\n$GET /v1/sandboxes/{sandbox}/previews\350\204\034\001'
   _globals['_PREVIEWSERVICE'].methods_by_name['DeletePreview']._loaded_options = None
@@ -46,12 +48,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREVIEW']._serialized_end=411
   _globals['_CREATEPREVIEWREQUEST']._serialized_start=413
   _globals['_CREATEPREVIEWREQUEST']._serialized_end=492
-  _globals['_LISTPREVIEWSREQUEST']._serialized_start=494
-  _globals['_LISTPREVIEWSREQUEST']._serialized_end=571
-  _globals['_LISTPREVIEWSRESPONSE']._serialized_start=573
-  _globals['_LISTPREVIEWSRESPONSE']._serialized_end=658
-  _globals['_DELETEPREVIEWREQUEST']._serialized_start=660
-  _globals['_DELETEPREVIEWREQUEST']._serialized_end=736
-  _globals['_PREVIEWSERVICE']._serialized_start=739
-  _globals['_PREVIEWSERVICE']._serialized_end=1157
+  _globals['_GETPREVIEWREQUEST']._serialized_start=494
+  _globals['_GETPREVIEWREQUEST']._serialized_end=547
+  _globals['_LISTPREVIEWSREQUEST']._serialized_start=549
+  _globals['_LISTPREVIEWSREQUEST']._serialized_end=626
+  _globals['_LISTPREVIEWSRESPONSE']._serialized_start=628
+  _globals['_LISTPREVIEWSRESPONSE']._serialized_end=713
+  _globals['_DELETEPREVIEWREQUEST']._serialized_start=715
+  _globals['_DELETEPREVIEWREQUEST']._serialized_end=791
+  _globals['_PREVIEWSERVICE']._serialized_start=794
+  _globals['_PREVIEWSERVICE']._serialized_end=1334
 # @@protoc_insertion_point(module_scope)

@@ -109,6 +109,32 @@ class CreatePreviewRequest(_message.Message):
 Global___CreatePreviewRequest: _TypeAlias = CreatePreviewRequest  # noqa: Y015
 
 @_typing.final
+class GetPreviewRequest(_message.Message):
+    """The request of GetPreview."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SANDBOX_FIELD_NUMBER: _builtins.int
+    PREVIEW_FIELD_NUMBER: _builtins.int
+    sandbox: _builtins.str
+    """The sandbox's id or name."""
+    preview: _builtins.str
+    """The link's id."""
+    def __init__(
+        self,
+        *,
+        sandbox: _builtins.str = ...,
+        preview: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["preview", b"preview", "sandbox", b"sandbox"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetPreviewRequest: _TypeAlias = GetPreviewRequest  # noqa: Y015
+
+@_typing.final
 class ListPreviewsRequest(_message.Message):
     """The request of ListPreviews."""
 

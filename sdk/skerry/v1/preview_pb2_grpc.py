@@ -41,6 +41,11 @@ class PreviewServiceStub:
                 request_serializer=skerry_dot_v1_dot_preview__pb2.CreatePreviewRequest.SerializeToString,
                 response_deserializer=skerry_dot_v1_dot_preview__pb2.Preview.FromString,
                 _registered_method=True)
+        self.GetPreview = channel.unary_unary(
+                '/skerry.v1.PreviewService/GetPreview',
+                request_serializer=skerry_dot_v1_dot_preview__pb2.GetPreviewRequest.SerializeToString,
+                response_deserializer=skerry_dot_v1_dot_preview__pb2.Preview.FromString,
+                _registered_method=True)
         self.ListPreviews = channel.unary_unary(
                 '/skerry.v1.PreviewService/ListPreviews',
                 request_serializer=skerry_dot_v1_dot_preview__pb2.ListPreviewsRequest.SerializeToString,
@@ -59,6 +64,13 @@ class PreviewServiceServicer:
 
     def CreatePreview(self, request, context):
         """Makes a link. Nothing need be listening on its port yet.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetPreview(self, request, context):
+        """Returns a link that has not expired, without its token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -84,6 +96,11 @@ def add_PreviewServiceServicer_to_server(servicer, server):
             'CreatePreview': grpc.unary_unary_rpc_method_handler(
                     servicer.CreatePreview,
                     request_deserializer=skerry_dot_v1_dot_preview__pb2.CreatePreviewRequest.FromString,
+                    response_serializer=skerry_dot_v1_dot_preview__pb2.Preview.SerializeToString,
+            ),
+            'GetPreview': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetPreview,
+                    request_deserializer=skerry_dot_v1_dot_preview__pb2.GetPreviewRequest.FromString,
                     response_serializer=skerry_dot_v1_dot_preview__pb2.Preview.SerializeToString,
             ),
             'ListPreviews': grpc.unary_unary_rpc_method_handler(
@@ -124,6 +141,33 @@ class PreviewService:
             target,
             '/skerry.v1.PreviewService/CreatePreview',
             skerry_dot_v1_dot_preview__pb2.CreatePreviewRequest.SerializeToString,
+            skerry_dot_v1_dot_preview__pb2.Preview.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetPreview(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/skerry.v1.PreviewService/GetPreview',
+            skerry_dot_v1_dot_preview__pb2.GetPreviewRequest.SerializeToString,
             skerry_dot_v1_dot_preview__pb2.Preview.FromString,
             options,
             channel_credentials,

@@ -36,6 +36,8 @@ class PreviewServiceStub:
     def __new__(cls, channel: _aio.Channel) -> PreviewServiceAsyncStub: ...
     CreatePreview: _grpc.UnaryUnaryMultiCallable[_preview_pb2.CreatePreviewRequest, _preview_pb2.Preview]
     """Makes a link. Nothing need be listening on its port yet."""
+    GetPreview: _grpc.UnaryUnaryMultiCallable[_preview_pb2.GetPreviewRequest, _preview_pb2.Preview]
+    """Returns a link that has not expired, without its token."""
     ListPreviews: _grpc.UnaryUnaryMultiCallable[_preview_pb2.ListPreviewsRequest, _preview_pb2.ListPreviewsResponse]
     """Lists a sandbox's links that have not expired, without their tokens."""
     DeletePreview: _grpc.UnaryUnaryMultiCallable[_preview_pb2.DeletePreviewRequest, _empty_pb2.Empty]
@@ -48,6 +50,8 @@ class PreviewServiceAsyncStub(PreviewServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreatePreview: _aio.UnaryUnaryMultiCallable[_preview_pb2.CreatePreviewRequest, _preview_pb2.Preview]  # type: ignore[assignment]
     """Makes a link. Nothing need be listening on its port yet."""
+    GetPreview: _aio.UnaryUnaryMultiCallable[_preview_pb2.GetPreviewRequest, _preview_pb2.Preview]  # type: ignore[assignment]
+    """Returns a link that has not expired, without its token."""
     ListPreviews: _aio.UnaryUnaryMultiCallable[_preview_pb2.ListPreviewsRequest, _preview_pb2.ListPreviewsResponse]  # type: ignore[assignment]
     """Lists a sandbox's links that have not expired, without their tokens."""
     DeletePreview: _aio.UnaryUnaryMultiCallable[_preview_pb2.DeletePreviewRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -63,6 +67,14 @@ class PreviewServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_preview_pb2.Preview, _abc.Awaitable[_preview_pb2.Preview]]:
         """Makes a link. Nothing need be listening on its port yet."""
+
+    @_abc_1.abstractmethod
+    def GetPreview(
+        self,
+        request: _preview_pb2.GetPreviewRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_preview_pb2.Preview, _abc.Awaitable[_preview_pb2.Preview]]:
+        """Returns a link that has not expired, without its token."""
 
     @_abc_1.abstractmethod
     def ListPreviews(

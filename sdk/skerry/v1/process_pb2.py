@@ -23,13 +23,12 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
-from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from skerry.v1 import http_pb2 as skerry_dot_v1_dot_http__pb2
 from skerry.v1 import role_pb2 as skerry_dot_v1_dot_role__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skerry/v1/process.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\x87\x03\n\x07Process\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x0c\n\x04\x61rgv\x18\x04 \x03(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12\x0b\n\x03\x63wd\x18\x06 \x01(\t\x12\x10\n\x08\x64\x65tached\x18\x07 \x01(\x08\x12%\n\x08terminal\x18\x08 \x01(\x0b\x32\x13.skerry.v1.Terminal\x12\x12\n\nstdin_open\x18\t \x01(\x08\x12\x17\n\x0fretained_offset\x18\n \x01(\x03\x12\x14\n\x0coutput_bytes\x18\x0b \x01(\x03\x12.\n\nstart_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\x04\x65xit\x18\r \x01(\x0b\x32\x1c.skerry.v1.ProcessEvent.Exit\x12(\n\x03\x65nv\x18\x0e \x03(\x0b\x32\x1b.skerry.v1.Process.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\x08Terminal\x12\x0f\n\x07\x63olumns\x18\x01 \x01(\x05\x12\x0c\n\x04rows\x18\x02 \x01(\x05\"\x80\x03\n\x11RunProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgv\x18\x02 \x03(\t\x12\r\n\x05shell\x18\x03 \x01(\t\x12\x32\n\x03\x65nv\x18\x04 \x03(\x0b\x32%.skerry.v1.RunProcessRequest.EnvEntry\x12\x0b\n\x03\x63wd\x18\x05 \x01(\t\x12\x0c\n\x04user\x18\x06 \x01(\t\x12*\n\x07timeout\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05stdin\x18\x08 \x01(\x0c\x12\x17\n\x0fkeep_stdin_open\x18\t \x01(\x08\x12\x12\n\nrequest_id\x18\n \x01(\t\x12\x10\n\x08\x64\x65tached\x18\x0b \x01(\x08\x12%\n\x08terminal\x18\x0c \x01(\x0b\x32\x13.skerry.v1.Terminal\x12\x13\n\x0blogin_shell\x18\r \x01(\x08\x12\x0c\n\x04name\x18\x0e \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"5\n\x11GetProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\"b\n\x14ListProcessesRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x12\n\nshow_ended\x18\x02 \x01(\x08\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"W\n\x15ListProcessesResponse\x12%\n\tprocesses\x18\x01 \x03(\x0b\x32\x12.skerry.v1.Process\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"r\n\x12WaitProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12*\n\x07timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06\x64\x65tach\x18\x04 \x01(\x08\"Y\n\x14\x41ttachProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0f\n\x07passive\x18\x04 \x01(\x08\"\x9d\x02\n\x0cProcessEvent\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12.\n\x05start\x18\x02 \x01(\x0b\x32\x1d.skerry.v1.ProcessEvent.StartH\x00\x12\x10\n\x06stdout\x18\x03 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x04 \x01(\x0cH\x00\x12,\n\x04\x65xit\x18\x05 \x01(\x0b\x32\x1c.skerry.v1.ProcessEvent.ExitH\x00\x12\x12\n\nlost_bytes\x18\x06 \x01(\x03\x1a%\n\x05Start\x12\x0f\n\x07process\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x1a\x37\n\x04\x45xit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06signal\x18\x02 \x01(\x05\x12\x11\n\ttimed_out\x18\x03 \x01(\x08\x42\x07\n\x05\x65vent\"\x89\x01\n\x18WriteProcessStdinRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x13\n\x06offset\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\r\n\x05\x63lose\x18\x05 \x01(\x08\x12\x0e\n\x06writer\x18\x06 \x01(\tB\t\n\x07_offset\";\n\x19WriteProcessStdinResponse\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0e\n\x06\x63losed\x18\x02 \x01(\x08\"H\n\x14SignalProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0e\n\x06signal\x18\x03 \x01(\x05\"g\n\x1cResizeProcessTerminalRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12%\n\x08terminal\x18\x03 \x01(\x0b\x32\x13.skerry.v1.Terminal2\x8d\n\n\x0eProcessService\x12z\n\nRunProcess\x12\x1c.skerry.v1.RunProcessRequest\x1a\x17.skerry.v1.ProcessEvent\"3\xe2\x84\x1c+\n&POST /v1/sandboxes/{sandbox}/processes\x12\x01*\xe8\x84\x1c\x02\x30\x01\x12{\n\x0cStartProcess\x12\x1c.skerry.v1.RunProcessRequest\x1a\x12.skerry.v1.Process\"9\xe2\x84\x1c\x31\n,POST /v1/sandboxes/{sandbox}/processes:start\x12\x01*\xe8\x84\x1c\x02\x12y\n\nGetProcess\x12\x1c.skerry.v1.GetProcessRequest\x1a\x12.skerry.v1.Process\"9\xe2\x84\x1c\x31\n/GET /v1/sandboxes/{sandbox}/processes/{process}\xe8\x84\x1c\x02\x12\x83\x01\n\rListProcesses\x12\x1f.skerry.v1.ListProcessesRequest\x1a .skerry.v1.ListProcessesResponse\"/\xe2\x84\x1c\'\n%GET /v1/sandboxes/{sandbox}/processes\xe8\x84\x1c\x02\x12\x88\x01\n\x0bWaitProcess\x12\x1d.skerry.v1.WaitProcessRequest\x1a\x12.skerry.v1.Process\"F\xe2\x84\x1c:\n5POST /v1/sandboxes/{sandbox}/processes/{process}:wait\x12\x01*\xe8\x84\x1c\x02\xf0\x84\x1c\x01\x12\x95\x01\n\rAttachProcess\x12\x1f.skerry.v1.AttachProcessRequest\x1a\x17.skerry.v1.ProcessEvent\"H\xe2\x84\x1c@\n6GET /v1/sandboxes/{sandbox}/processes/{process}:attach*\x06offset\xe8\x84\x1c\x02\x30\x01\x12\xa7\x01\n\x11WriteProcessStdin\x12#.skerry.v1.WriteProcessStdinRequest\x1a$.skerry.v1.WriteProcessStdinResponse\"G\xe2\x84\x1c;\n6POST /v1/sandboxes/{sandbox}/processes/{process}:write\x12\x01*\xe8\x84\x1c\x02\xf0\x84\x1c\x01\x12\x8e\x01\n\rSignalProcess\x12\x1f.skerry.v1.SignalProcessRequest\x1a\x16.google.protobuf.Empty\"D\xe2\x84\x1c<\n7POST /v1/sandboxes/{sandbox}/processes/{process}:signal\x12\x01*\xe8\x84\x1c\x02\x12\xa2\x01\n\x15ResizeProcessTerminal\x12\'.skerry.v1.ResizeProcessTerminalRequest\x1a\x16.google.protobuf.Empty\"H\xe2\x84\x1c<\n7POST /v1/sandboxes/{sandbox}/processes/{process}:resize\x12\x01*\xe8\x84\x1c\x02\xf0\x84\x1c\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17skerry/v1/process.proto\x12\tskerry.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x14skerry/v1/http.proto\x1a\x14skerry/v1/role.proto\"\x87\x03\n\x07Process\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x0c\n\x04\x61rgv\x18\x04 \x03(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12\x0b\n\x03\x63wd\x18\x06 \x01(\t\x12\x10\n\x08\x64\x65tached\x18\x07 \x01(\x08\x12%\n\x08terminal\x18\x08 \x01(\x0b\x32\x13.skerry.v1.Terminal\x12\x12\n\nstdin_open\x18\t \x01(\x08\x12\x17\n\x0fretained_offset\x18\n \x01(\x03\x12\x14\n\x0coutput_bytes\x18\x0b \x01(\x03\x12.\n\nstart_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\x04\x65xit\x18\r \x01(\x0b\x32\x1c.skerry.v1.ProcessEvent.Exit\x12(\n\x03\x65nv\x18\x0e \x03(\x0b\x32\x1b.skerry.v1.Process.EnvEntry\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\")\n\x08Terminal\x12\x0f\n\x07\x63olumns\x18\x01 \x01(\x05\x12\x0c\n\x04rows\x18\x02 \x01(\x05\"\x80\x03\n\x11RunProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgv\x18\x02 \x03(\t\x12\r\n\x05shell\x18\x03 \x01(\t\x12\x32\n\x03\x65nv\x18\x04 \x03(\x0b\x32%.skerry.v1.RunProcessRequest.EnvEntry\x12\x0b\n\x03\x63wd\x18\x05 \x01(\t\x12\x0c\n\x04user\x18\x06 \x01(\t\x12*\n\x07timeout\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\r\n\x05stdin\x18\x08 \x01(\x0c\x12\x17\n\x0fkeep_stdin_open\x18\t \x01(\x08\x12\x12\n\nrequest_id\x18\n \x01(\t\x12\x10\n\x08\x64\x65tached\x18\x0b \x01(\x08\x12%\n\x08terminal\x18\x0c \x01(\x0b\x32\x13.skerry.v1.Terminal\x12\x13\n\x0blogin_shell\x18\r \x01(\x08\x12\x0c\n\x04name\x18\x0e \x01(\t\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"5\n\x11GetProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\"b\n\x14ListProcessesRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x12\n\nshow_ended\x18\x02 \x01(\x08\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"W\n\x15ListProcessesResponse\x12%\n\tprocesses\x18\x01 \x03(\x0b\x32\x12.skerry.v1.Process\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"r\n\x12WaitProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12*\n\x07timeout\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06\x64\x65tach\x18\x04 \x01(\x08\"Y\n\x14\x41ttachProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x0f\n\x07passive\x18\x04 \x01(\x08\"\x9d\x02\n\x0cProcessEvent\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12.\n\x05start\x18\x02 \x01(\x0b\x32\x1d.skerry.v1.ProcessEvent.StartH\x00\x12\x10\n\x06stdout\x18\x03 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x04 \x01(\x0cH\x00\x12,\n\x04\x65xit\x18\x05 \x01(\x0b\x32\x1c.skerry.v1.ProcessEvent.ExitH\x00\x12\x12\n\nlost_bytes\x18\x06 \x01(\x03\x1a%\n\x05Start\x12\x0f\n\x07process\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x1a\x37\n\x04\x45xit\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06signal\x18\x02 \x01(\x05\x12\x11\n\ttimed_out\x18\x03 \x01(\x08\x42\x07\n\x05\x65vent\"\x89\x01\n\x18WriteProcessStdinRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x13\n\x06offset\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\r\n\x05\x63lose\x18\x05 \x01(\x08\x12\x0e\n\x06writer\x18\x06 \x01(\tB\t\n\x07_offset\";\n\x19WriteProcessStdinResponse\x12\x0e\n\x06offset\x18\x01 \x01(\x03\x12\x0e\n\x06\x63losed\x18\x02 \x01(\x08\"H\n\x14SignalProcessRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12\x0e\n\x06signal\x18\x03 \x01(\x05\"\x17\n\x15SignalProcessResponse\"g\n\x1cResizeProcessTerminalRequest\x12\x0f\n\x07sandbox\x18\x01 \x01(\t\x12\x0f\n\x07process\x18\x02 \x01(\t\x12%\n\x08terminal\x18\x03 \x01(\x0b\x32\x13.skerry.v1.Terminal\"\x1f\n\x1dResizeProcessTerminalResponse2\xa9\n\n\x0eProcessService\x12z\n\nRunProcess\x12\x1c.skerry.v1.RunProcessRequest\x1a\x17.skerry.v1.ProcessEvent\"3\xe2\x84\x1c+\n&POST /v1/sandboxes/{sandbox}/processes\x12\x01*\xe8\x84\x1c\x02\x30\x01\x12{\n\x0cStartProcess\x12\x1c.skerry.v1.RunProcessRequest\x1a\x12.skerry.v1.Process\"9\xe2\x84\x1c\x31\n,POST /v1/sandboxes/{sandbox}/processes:start\x12\x01*\xe8\x84\x1c\x02\x12y\n\nGetProcess\x12\x1c.skerry.v1.GetProcessRequest\x1a\x12.skerry.v1.Process\"9\xe2\x84\x1c\x31\n/GET /v1/sandboxes/{sandbox}/processes/{process}\xe8\x84\x1c\x02\x12\x83\x01\n\rListProcesses\x12\x1f.skerry.v1.ListProcessesRequest\x1a .skerry.v1.ListProcessesResponse\"/\xe2\x84\x1c\'\n%GET /v1/sandboxes/{sandbox}/processes\xe8\x84\x1c\x02\x12\x88\x01\n\x0bWaitProcess\x12\x1d.skerry.v1.WaitProcessRequest\x1a\x12.skerry.v1.Process\"F\xe2\x84\x1c:\n5POST /v1/sandboxes/{sandbox}/processes/{process}:wait\x12\x01*\xe8\x84\x1c\x02\xf0\x84\x1c\x01\x12\x95\x01\n\rAttachProcess\x12\x1f.skerry.v1.AttachProcessRequest\x1a\x17.skerry.v1.ProcessEvent\"H\xe2\x84\x1c@\n6GET /v1/sandboxes/{sandbox}/processes/{process}:attach*\x06offset\xe8\x84\x1c\x02\x30\x01\x12\xa7\x01\n\x11WriteProcessStdin\x12#.skerry.v1.WriteProcessStdinRequest\x1a$.skerry.v1.WriteProcessStdinResponse\"G\xe2\x84\x1c;\n6POST /v1/sandboxes/{sandbox}/processes/{process}:write\x12\x01*\xe8\x84\x1c\x02\xf0\x84\x1c\x01\x12\x98\x01\n\rSignalProcess\x12\x1f.skerry.v1.SignalProcessRequest\x1a .skerry.v1.SignalProcessResponse\"D\xe2\x84\x1c<\n7POST /v1/sandboxes/{sandbox}/processes/{process}:signal\x12\x01*\xe8\x84\x1c\x02\x12\xb4\x01\n\x15ResizeProcessTerminal\x12\'.skerry.v1.ResizeProcessTerminalRequest\x1a(.skerry.v1.ResizeProcessTerminalResponse\"H\xe2\x84\x1c<\n7POST /v1/sandboxes/{sandbox}/processes/{process}:resize\x12\x01*\xe8\x84\x1c\x02\xf0\x84\x1c\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -58,40 +57,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROCESSSERVICE'].methods_by_name['SignalProcess']._serialized_options = b'\342\204\034<\n7POST /v1/sandboxes/{sandbox}/processes/{process}:signal\022\001*\350\204\034\002'
   _globals['_PROCESSSERVICE'].methods_by_name['ResizeProcessTerminal']._loaded_options = None
   _globals['_PROCESSSERVICE'].methods_by_name['ResizeProcessTerminal']._serialized_options = b'\342\204\034<\n7POST /v1/sandboxes/{sandbox}/processes/{process}:resize\022\001*\350\204\034\002\360\204\034\001'
-  _globals['_PROCESS']._serialized_start=177
-  _globals['_PROCESS']._serialized_end=568
-  _globals['_PROCESS_ENVENTRY']._serialized_start=526
-  _globals['_PROCESS_ENVENTRY']._serialized_end=568
-  _globals['_TERMINAL']._serialized_start=570
-  _globals['_TERMINAL']._serialized_end=611
-  _globals['_RUNPROCESSREQUEST']._serialized_start=614
-  _globals['_RUNPROCESSREQUEST']._serialized_end=998
-  _globals['_RUNPROCESSREQUEST_ENVENTRY']._serialized_start=526
-  _globals['_RUNPROCESSREQUEST_ENVENTRY']._serialized_end=568
-  _globals['_GETPROCESSREQUEST']._serialized_start=1000
-  _globals['_GETPROCESSREQUEST']._serialized_end=1053
-  _globals['_LISTPROCESSESREQUEST']._serialized_start=1055
-  _globals['_LISTPROCESSESREQUEST']._serialized_end=1153
-  _globals['_LISTPROCESSESRESPONSE']._serialized_start=1155
-  _globals['_LISTPROCESSESRESPONSE']._serialized_end=1242
-  _globals['_WAITPROCESSREQUEST']._serialized_start=1244
-  _globals['_WAITPROCESSREQUEST']._serialized_end=1358
-  _globals['_ATTACHPROCESSREQUEST']._serialized_start=1360
-  _globals['_ATTACHPROCESSREQUEST']._serialized_end=1449
-  _globals['_PROCESSEVENT']._serialized_start=1452
-  _globals['_PROCESSEVENT']._serialized_end=1737
-  _globals['_PROCESSEVENT_START']._serialized_start=1634
-  _globals['_PROCESSEVENT_START']._serialized_end=1671
-  _globals['_PROCESSEVENT_EXIT']._serialized_start=1673
-  _globals['_PROCESSEVENT_EXIT']._serialized_end=1728
-  _globals['_WRITEPROCESSSTDINREQUEST']._serialized_start=1740
-  _globals['_WRITEPROCESSSTDINREQUEST']._serialized_end=1877
-  _globals['_WRITEPROCESSSTDINRESPONSE']._serialized_start=1879
-  _globals['_WRITEPROCESSSTDINRESPONSE']._serialized_end=1938
-  _globals['_SIGNALPROCESSREQUEST']._serialized_start=1940
-  _globals['_SIGNALPROCESSREQUEST']._serialized_end=2012
-  _globals['_RESIZEPROCESSTERMINALREQUEST']._serialized_start=2014
-  _globals['_RESIZEPROCESSTERMINALREQUEST']._serialized_end=2117
-  _globals['_PROCESSSERVICE']._serialized_start=2120
-  _globals['_PROCESSSERVICE']._serialized_end=3413
+  _globals['_PROCESS']._serialized_start=148
+  _globals['_PROCESS']._serialized_end=539
+  _globals['_PROCESS_ENVENTRY']._serialized_start=497
+  _globals['_PROCESS_ENVENTRY']._serialized_end=539
+  _globals['_TERMINAL']._serialized_start=541
+  _globals['_TERMINAL']._serialized_end=582
+  _globals['_RUNPROCESSREQUEST']._serialized_start=585
+  _globals['_RUNPROCESSREQUEST']._serialized_end=969
+  _globals['_RUNPROCESSREQUEST_ENVENTRY']._serialized_start=497
+  _globals['_RUNPROCESSREQUEST_ENVENTRY']._serialized_end=539
+  _globals['_GETPROCESSREQUEST']._serialized_start=971
+  _globals['_GETPROCESSREQUEST']._serialized_end=1024
+  _globals['_LISTPROCESSESREQUEST']._serialized_start=1026
+  _globals['_LISTPROCESSESREQUEST']._serialized_end=1124
+  _globals['_LISTPROCESSESRESPONSE']._serialized_start=1126
+  _globals['_LISTPROCESSESRESPONSE']._serialized_end=1213
+  _globals['_WAITPROCESSREQUEST']._serialized_start=1215
+  _globals['_WAITPROCESSREQUEST']._serialized_end=1329
+  _globals['_ATTACHPROCESSREQUEST']._serialized_start=1331
+  _globals['_ATTACHPROCESSREQUEST']._serialized_end=1420
+  _globals['_PROCESSEVENT']._serialized_start=1423
+  _globals['_PROCESSEVENT']._serialized_end=1708
+  _globals['_PROCESSEVENT_START']._serialized_start=1605
+  _globals['_PROCESSEVENT_START']._serialized_end=1642
+  _globals['_PROCESSEVENT_EXIT']._serialized_start=1644
+  _globals['_PROCESSEVENT_EXIT']._serialized_end=1699
+  _globals['_WRITEPROCESSSTDINREQUEST']._serialized_start=1711
+  _globals['_WRITEPROCESSSTDINREQUEST']._serialized_end=1848
+  _globals['_WRITEPROCESSSTDINRESPONSE']._serialized_start=1850
+  _globals['_WRITEPROCESSSTDINRESPONSE']._serialized_end=1909
+  _globals['_SIGNALPROCESSREQUEST']._serialized_start=1911
+  _globals['_SIGNALPROCESSREQUEST']._serialized_end=1983
+  _globals['_SIGNALPROCESSRESPONSE']._serialized_start=1985
+  _globals['_SIGNALPROCESSRESPONSE']._serialized_end=2008
+  _globals['_RESIZEPROCESSTERMINALREQUEST']._serialized_start=2010
+  _globals['_RESIZEPROCESSTERMINALREQUEST']._serialized_end=2113
+  _globals['_RESIZEPROCESSTERMINALRESPONSE']._serialized_start=2115
+  _globals['_RESIZEPROCESSTERMINALRESPONSE']._serialized_end=2146
+  _globals['_PROCESSSERVICE']._serialized_start=2149
+  _globals['_PROCESSSERVICE']._serialized_end=3470
 # @@protoc_insertion_point(module_scope)

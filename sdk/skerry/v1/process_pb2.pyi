@@ -617,6 +617,23 @@ class SignalProcessRequest(_message.Message):
 Global___SignalProcessRequest: _TypeAlias = SignalProcessRequest  # noqa: Y015
 
 @_typing.final
+class SignalProcessResponse(_message.Message):
+    """The response of SignalProcess."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SignalProcessResponse: _TypeAlias = SignalProcessResponse  # noqa: Y015
+
+@_typing.final
 class ResizeProcessTerminalRequest(_message.Message):
     """The request of ResizeProcessTerminal."""
 
@@ -647,3 +664,20 @@ class ResizeProcessTerminalRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResizeProcessTerminalRequest: _TypeAlias = ResizeProcessTerminalRequest  # noqa: Y015
+
+@_typing.final
+class ResizeProcessTerminalResponse(_message.Message):
+    """The response of ResizeProcessTerminal."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResizeProcessTerminalResponse: _TypeAlias = ResizeProcessTerminalResponse  # noqa: Y015

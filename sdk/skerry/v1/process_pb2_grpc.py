@@ -3,7 +3,6 @@
 import grpc
 import warnings
 
-from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from skerry.v1 import process_pb2 as skerry_dot_v1_dot_process__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -77,12 +76,12 @@ class ProcessServiceStub:
         self.SignalProcess = channel.unary_unary(
                 '/skerry.v1.ProcessService/SignalProcess',
                 request_serializer=skerry_dot_v1_dot_process__pb2.SignalProcessRequest.SerializeToString,
-                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                response_deserializer=skerry_dot_v1_dot_process__pb2.SignalProcessResponse.FromString,
                 _registered_method=True)
         self.ResizeProcessTerminal = channel.unary_unary(
                 '/skerry.v1.ProcessService/ResizeProcessTerminal',
                 request_serializer=skerry_dot_v1_dot_process__pb2.ResizeProcessTerminalRequest.SerializeToString,
-                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                response_deserializer=skerry_dot_v1_dot_process__pb2.ResizeProcessTerminalResponse.FromString,
                 _registered_method=True)
 
 
@@ -198,12 +197,12 @@ def add_ProcessServiceServicer_to_server(servicer, server):
             'SignalProcess': grpc.unary_unary_rpc_method_handler(
                     servicer.SignalProcess,
                     request_deserializer=skerry_dot_v1_dot_process__pb2.SignalProcessRequest.FromString,
-                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                    response_serializer=skerry_dot_v1_dot_process__pb2.SignalProcessResponse.SerializeToString,
             ),
             'ResizeProcessTerminal': grpc.unary_unary_rpc_method_handler(
                     servicer.ResizeProcessTerminal,
                     request_deserializer=skerry_dot_v1_dot_process__pb2.ResizeProcessTerminalRequest.FromString,
-                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                    response_serializer=skerry_dot_v1_dot_process__pb2.ResizeProcessTerminalResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -425,7 +424,7 @@ class ProcessService:
             target,
             '/skerry.v1.ProcessService/SignalProcess',
             skerry_dot_v1_dot_process__pb2.SignalProcessRequest.SerializeToString,
-            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            skerry_dot_v1_dot_process__pb2.SignalProcessResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -452,7 +451,7 @@ class ProcessService:
             target,
             '/skerry.v1.ProcessService/ResizeProcessTerminal',
             skerry_dot_v1_dot_process__pb2.ResizeProcessTerminalRequest.SerializeToString,
-            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            skerry_dot_v1_dot_process__pb2.ResizeProcessTerminalResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,7 +4,6 @@ isort:skip_file
 """
 
 from collections import abc as _abc
-from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
 from skerry.v1 import process_pb2 as _process_pb2
 import abc as _abc_1
@@ -54,9 +53,9 @@ class ProcessServiceStub:
     """Streams the same events for a command that was started earlier, from an offset in its output."""
     WriteProcessStdin: _grpc.UnaryUnaryMultiCallable[_process_pb2.WriteProcessStdinRequest, _process_pb2.WriteProcessStdinResponse]
     """Writes to a command's standard input, and returns when its pipe has taken all of the data."""
-    SignalProcess: _grpc.UnaryUnaryMultiCallable[_process_pb2.SignalProcessRequest, _empty_pb2.Empty]
+    SignalProcess: _grpc.UnaryUnaryMultiCallable[_process_pb2.SignalProcessRequest, _process_pb2.SignalProcessResponse]
     """Sends a signal to a command's process group. SIGKILL goes to every descendant."""
-    ResizeProcessTerminal: _grpc.UnaryUnaryMultiCallable[_process_pb2.ResizeProcessTerminalRequest, _empty_pb2.Empty]
+    ResizeProcessTerminal: _grpc.UnaryUnaryMultiCallable[_process_pb2.ResizeProcessTerminalRequest, _process_pb2.ResizeProcessTerminalResponse]
     """Changes the size of a command's terminal, which sends SIGWINCH to what runs in it."""
 
 @_typing.type_check_only
@@ -84,9 +83,9 @@ class ProcessServiceAsyncStub(ProcessServiceStub):
     """Streams the same events for a command that was started earlier, from an offset in its output."""
     WriteProcessStdin: _aio.UnaryUnaryMultiCallable[_process_pb2.WriteProcessStdinRequest, _process_pb2.WriteProcessStdinResponse]  # type: ignore[assignment]
     """Writes to a command's standard input, and returns when its pipe has taken all of the data."""
-    SignalProcess: _aio.UnaryUnaryMultiCallable[_process_pb2.SignalProcessRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    SignalProcess: _aio.UnaryUnaryMultiCallable[_process_pb2.SignalProcessRequest, _process_pb2.SignalProcessResponse]  # type: ignore[assignment]
     """Sends a signal to a command's process group. SIGKILL goes to every descendant."""
-    ResizeProcessTerminal: _aio.UnaryUnaryMultiCallable[_process_pb2.ResizeProcessTerminalRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    ResizeProcessTerminal: _aio.UnaryUnaryMultiCallable[_process_pb2.ResizeProcessTerminalRequest, _process_pb2.ResizeProcessTerminalResponse]  # type: ignore[assignment]
     """Changes the size of a command's terminal, which sends SIGWINCH to what runs in it."""
 
 class ProcessServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -159,7 +158,7 @@ class ProcessServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _process_pb2.SignalProcessRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+    ) -> _typing.Union[_process_pb2.SignalProcessResponse, _abc.Awaitable[_process_pb2.SignalProcessResponse]]:
         """Sends a signal to a command's process group. SIGKILL goes to every descendant."""
 
     @_abc_1.abstractmethod
@@ -167,7 +166,7 @@ class ProcessServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _process_pb2.ResizeProcessTerminalRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+    ) -> _typing.Union[_process_pb2.ResizeProcessTerminalResponse, _abc.Awaitable[_process_pb2.ResizeProcessTerminalResponse]]:
         """Changes the size of a command's terminal, which sends SIGWINCH to what runs in it."""
 
 def add_ProcessServiceServicer_to_server(servicer: ProcessServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -163,7 +163,7 @@ class Sandbox(_message.Message):
     INGRESS_FIELD_NUMBER: _builtins.int
     ANNOTATIONS_FIELD_NUMBER: _builtins.int
     STATE_TIME_FIELD_NUMBER: _builtins.int
-    IS_DISK_ONLY_FIELD_NUMBER: _builtins.int
+    DISK_ONLY_FIELD_NUMBER: _builtins.int
     RESTORE_IF_LOST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Output only. Starts with `sbx-`, and is also the guest's hostname."""
@@ -203,7 +203,7 @@ class Sandbox(_message.Message):
     """
     template_version: _builtins.str
     """Output only. The id of the template's version. It is empty for `base`."""
-    is_disk_only: _builtins.bool
+    disk_only: _builtins.bool
     """Output only. It is suspended without its memory, so a resume is a boot."""
     restore_if_lost: _builtins.bool
     """If its node is lost, it starts again on another from its latest checkpoint. So that two copies
@@ -288,12 +288,12 @@ class Sandbox(_message.Message):
         ingress: Global___Ingress | None = ...,
         annotations: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         state_time: _timestamp_pb2.Timestamp | None = ...,
-        is_disk_only: _builtins.bool = ...,
+        disk_only: _builtins.bool = ...,
         restore_if_lost: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "deadline", b"deadline", "idle", b"idle", "ingress", b"ingress", "policy", b"policy", "schedule", b"schedule", "state_time", b"state_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "checkpoint", b"checkpoint", "create_time", b"create_time", "cwd", b"cwd", "deadline", b"deadline", "disk_mib", b"disk_mib", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "idle", b"idle", "ingress", b"ingress", "is_disk_only", b"is_disk_only", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "parent", b"parent", "policy", b"policy", "restore_if_lost", b"restore_if_lost", "schedule", b"schedule", "secrets", b"secrets", "state", b"state", "state_time", b"state_time", "template", b"template", "template_version", b"template_version", "user", b"user", "vcpus", b"vcpus", "vmm", b"vmm", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "checkpoint", b"checkpoint", "create_time", b"create_time", "cwd", b"cwd", "deadline", b"deadline", "disk_mib", b"disk_mib", "disk_only", b"disk_only", "env", b"env", "etag", b"etag", "failure", b"failure", "id", b"id", "idle", b"idle", "ingress", b"ingress", "labels", b"labels", "memory_mib", b"memory_mib", "name", b"name", "node", b"node", "parent", b"parent", "policy", b"policy", "restore_if_lost", b"restore_if_lost", "schedule", b"schedule", "secrets", b"secrets", "state", b"state", "state_time", b"state_time", "template", b"template", "template_version", b"template_version", "user", b"user", "vcpus", b"vcpus", "vmm", b"vmm", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -237,16 +237,24 @@ class GetSecretRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SECRET_FIELD_NUMBER: _builtins.int
+    SCOPE_FIELD_NUMBER: _builtins.int
+    SANDBOX_FIELD_NUMBER: _builtins.int
     secret: _builtins.str
     """The secret's id or name."""
+    scope: Global___Secret.Scope.ValueType
+    """Its scope."""
+    sandbox: _builtins.str
+    """With SCOPE_SANDBOX: the sandbox's id or name."""
     def __init__(
         self,
         *,
         secret: _builtins.str = ...,
+        scope: Global___Secret.Scope.ValueType = ...,
+        sandbox: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["secret", b"secret"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sandbox", b"sandbox", "scope", b"scope", "secret", b"secret"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

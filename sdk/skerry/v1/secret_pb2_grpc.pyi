@@ -37,7 +37,7 @@ class SecretServiceStub:
     SetSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.SetSecretRequest, _secret_pb2.Secret]
     """Creates a secret, or replaces the one with the same name and scope."""
     GetSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.GetSecretRequest, _secret_pb2.Secret]
-    """Describes one of the project's secrets."""
+    """Describes a secret."""
     ListSecrets: _grpc.UnaryUnaryMultiCallable[_secret_pb2.ListSecretsRequest, _secret_pb2.ListSecretsResponse]
     """Lists the secrets of the caller's organisation, project and sandboxes, in order of id."""
     DeleteSecret: _grpc.UnaryUnaryMultiCallable[_secret_pb2.DeleteSecretRequest, _empty_pb2.Empty]
@@ -51,7 +51,7 @@ class SecretServiceAsyncStub(SecretServiceStub):
     SetSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.SetSecretRequest, _secret_pb2.Secret]  # type: ignore[assignment]
     """Creates a secret, or replaces the one with the same name and scope."""
     GetSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.GetSecretRequest, _secret_pb2.Secret]  # type: ignore[assignment]
-    """Describes one of the project's secrets."""
+    """Describes a secret."""
     ListSecrets: _aio.UnaryUnaryMultiCallable[_secret_pb2.ListSecretsRequest, _secret_pb2.ListSecretsResponse]  # type: ignore[assignment]
     """Lists the secrets of the caller's organisation, project and sandboxes, in order of id."""
     DeleteSecret: _aio.UnaryUnaryMultiCallable[_secret_pb2.DeleteSecretRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -74,7 +74,7 @@ class SecretServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _secret_pb2.GetSecretRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_secret_pb2.Secret, _abc.Awaitable[_secret_pb2.Secret]]:
-        """Describes one of the project's secrets."""
+        """Describes a secret."""
 
     @_abc_1.abstractmethod
     def ListSecrets(

@@ -515,7 +515,7 @@ class CreateBuildRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     NAMED_CONTEXTS_FIELD_NUMBER: _builtins.int
     NO_CACHE_FROM_LINE_FIELD_NUMBER: _builtins.int
-    WAIT_FIELD_NUMBER: _builtins.int
+    RESERVE_ONLY_FIELD_NUMBER: _builtins.int
     BUILD_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The template's name."""
@@ -553,8 +553,8 @@ class CreateBuildRequest(_message.Message):
     """Optional. A repeat with the same value returns the same build."""
     no_cache_from_line: _builtins.int
     """Runs the steps from this line of the Dockerfile on again, and reuses those before it."""
-    wait: _builtins.bool
-    """Only keeps the name, tags and sizes, and returns a build that is waiting."""
+    reserve_only: _builtins.bool
+    """Begins nothing: keeps the name, tags and sizes, and returns a build that is waiting."""
     build: _builtins.str
     """The id of a waiting build, which this request completes and begins."""
     @_builtins.property
@@ -616,12 +616,12 @@ class CreateBuildRequest(_message.Message):
         request_id: _builtins.str = ...,
         named_contexts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         no_cache_from_line: _builtins.int = ...,
-        wait: _builtins.bool = ...,
+        reserve_only: _builtins.bool = ...,
         build: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ready", b"_ready", "_start", b"_start", "policy", b"policy", "ready", b"ready", "ready_timeout", b"ready_timeout", "registry_login", b"registry_login", "start", b"start", "timeout", b"timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ready", b"_ready", "_start", b"_start", "args", b"args", "build", b"build", "context_upload", b"context_upload", "disk_mib", b"disk_mib", "dockerfile", b"dockerfile", "image", b"image", "image_upload", b"image_upload", "memory_mib", b"memory_mib", "name", b"name", "named_contexts", b"named_contexts", "no_cache", b"no_cache", "no_cache_from_line", b"no_cache_from_line", "policy", b"policy", "ready", b"ready", "ready_timeout", b"ready_timeout", "registry_login", b"registry_login", "request_id", b"request_id", "secrets", b"secrets", "start", b"start", "tags", b"tags", "timeout", b"timeout", "validate_only", b"validate_only", "vcpus", b"vcpus", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ready", b"_ready", "_start", b"_start", "args", b"args", "build", b"build", "context_upload", b"context_upload", "disk_mib", b"disk_mib", "dockerfile", b"dockerfile", "image", b"image", "image_upload", b"image_upload", "memory_mib", b"memory_mib", "name", b"name", "named_contexts", b"named_contexts", "no_cache", b"no_cache", "no_cache_from_line", b"no_cache_from_line", "policy", b"policy", "ready", b"ready", "ready_timeout", b"ready_timeout", "registry_login", b"registry_login", "request_id", b"request_id", "reserve_only", b"reserve_only", "secrets", b"secrets", "start", b"start", "tags", b"tags", "timeout", b"timeout", "validate_only", b"validate_only", "vcpus", b"vcpus"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ready: _TypeAlias = _typing.Literal["ready"]  # noqa: Y015
     _WhichOneofArgType__ready: _TypeAlias = _typing.Literal["_ready", b"_ready"]  # noqa: Y015
@@ -751,16 +751,20 @@ class CancelBuildRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     BUILD_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     build: _builtins.str
     """A build's id, or a template's name for its newest build."""
+    request_id: _builtins.str
+    """Optional. A repeat with the same value, within a day, spares a newer build of that template."""
     def __init__(
         self,
         *,
         build: _builtins.str = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -804,17 +808,17 @@ class GetUploadRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    SHA256_FIELD_NUMBER: _builtins.int
-    sha256: _builtins.str
+    UPLOAD_FIELD_NUMBER: _builtins.int
+    upload: _builtins.str
     """The SHA-256 of its bytes, in lower-case hex, or its alias."""
     def __init__(
         self,
         *,
-        sha256: _builtins.str = ...,
+        upload: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sha256", b"sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["upload", b"upload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

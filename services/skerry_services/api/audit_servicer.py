@@ -58,7 +58,7 @@ class AuditServicer(audit_pb2_grpc.AuditServiceServicer):
             raise InvalidArgumentError("a sandbox of another project is named by its id")
         wanted.host = hostnames.canonical(wanted.host.strip()) or wanted.host.strip()
         wanted.secret = wanted.secret.strip().lower()
-        check_range("since in seconds", wanted.since.seconds, 0, _LAST_SECOND)
-        if not 0 <= wanted.since.nanos < 10**9:
-            raise InvalidArgumentError("since is not a valid time")
+        check_range("start_time in seconds", wanted.start_time.seconds, 0, _LAST_SECOND)
+        if not 0 <= wanted.start_time.nanos < 10**9:
+            raise InvalidArgumentError("start_time is not a valid time")
         return project_id, wanted

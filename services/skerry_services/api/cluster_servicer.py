@@ -60,6 +60,12 @@ class ClusterServicer(cluster_pb2_grpc.ClusterServiceServicer):
         token.token = issued.token
         return token
 
+    async def GetJoinToken(self, request: pb.GetJoinTokenRequest, context: Context) -> pb.JoinToken:
+        id = ids.checked(request.join_token)
+        if token := await join_tokens.find(self._database, id):
+            return token
+        raise _missing(id)
+
     async def ListJoinTokens(
         self, request: pb.ListJoinTokensRequest, context: Context
     ) -> pb.ListJoinTokensResponse:
@@ -74,10 +80,7 @@ class ClusterServicer(cluster_pb2_grpc.ClusterServiceServicer):
         async with self._database.transaction() as transaction:
             is_new = await receipts.claim(transaction, "revoke", id, request_id=request.request_id)
             if is_new and not await join_tokens.mark_revoked(transaction, id):
-                raise NotFoundError(
-                    f"there is no join token {quoted(id)}; `skerry node token ls` lists them",
-                    "JOIN_TOKEN_NOT_FOUND",
-                )
+                raise _missing(id)
         return Empty()
 
     async def RotateMasterKey(
@@ -86,6 +89,13 @@ class ClusterServicer(cluster_pb2_grpc.ClusterServiceServicer):
         check_request_id(request.request_id)
         rotate = self._credential.RotateMasterKey
         return await call(rotate, request, peer=_PEER, timeout_seconds=None)
+
+
+def _missing(id: str) -> NotFoundError:
+    return NotFoundError(
+        f"there is no join token {quoted(id)}; `skerry node token ls` lists them",
+        "JOIN_TOKEN_NOT_FOUND",
+    )
 
 
 def _addresses(settings: Settings) -> tuple[list[str], list[str]]:

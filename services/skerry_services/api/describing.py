@@ -29,7 +29,7 @@ def to_message(sandbox: Sandbox) -> pb.Sandbox:
         policy=spec.policy,
         etag=str(sandbox.egress_version),
         state=pb.Sandbox.State.Value(f"STATE_{sandbox.state.name}"),
-        is_disk_only=sandbox.is_disk_only,
+        disk_only=sandbox.is_disk_only,
         failure=sandbox.failure or "",
         node=sandbox.node or "",
         vmm=sandbox.vmm or "",

@@ -87,6 +87,7 @@ class KeyServicer(key_pb2_grpc.KeyServiceServicer):
 
     async def RevokeKey(self, request: pb.RevokeKeyRequest, context: Context) -> pb.Key:
         check_given("key", request.key)
+        check_request_id(request.request_id)
         async with self._database.transaction() as transaction:
             await keys.take_turn(transaction)
             key = await _find(transaction, request.key)

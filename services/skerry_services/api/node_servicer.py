@@ -67,11 +67,11 @@ class NodeServicer(node_pb2_grpc.NodeServiceServicer):
             raise FailedPreconditionError(
                 "the local node is part of the control side; start that with `skerry up --no-node`"
             )
-        if node.sandboxes and not (node.lost or request.force):
+        if node.sandbox_count and not (node.lost or request.force):
             raise FailedPreconditionError(
-                f"node {node.name} still has sandboxes ({node.sandboxes}); drain it first, or "
+                f"node {node.name} still has sandboxes ({node.sandbox_count}); drain it first, or "
                 "force its deletion and lose them",
-                "NODE_NOT_EMPTY",
+                "NOT_EMPTY",
             )
         await self._order(nodes.mark_deleted, node.name, request.request_id)
         return Empty()
@@ -87,8 +87,8 @@ class NodeServicer(node_pb2_grpc.NodeServiceServicer):
 
     async def _progress(self, node: pb.Node) -> pb.Drain:
         drain = await nodes.drain_of(self._database, node.name) or pb.Drain(node=node.name)
-        drain.remaining, drain.total = node.sandboxes, max(drain.total, node.sandboxes)
-        if not node.sandboxes:
+        drain.remaining, drain.total = node.sandbox_count, max(drain.total, node.sandbox_count)
+        if not node.sandbox_count:
             drain.problem = ""
         elif not node.connected:
             drain.problem = "the node is not connected"

@@ -68,6 +68,13 @@ class PreviewServicer(preview_pb2_grpc.PreviewServiceServicer):
         message.token, message.url = token, f"{message.origin}/?{TOKEN_PARAMETER}={token}"
         return message
 
+    async def GetPreview(self, request: pb.GetPreviewRequest, context: Context) -> pb.Preview:
+        sandbox = await requests.find_sandbox(self._database, request.sandbox)
+        id = ids.checked(request.preview)
+        if preview := await previews.find(self._database, sandbox.id, id):
+            return self._to_message(preview)
+        raise _missing(sandbox.id, id)
+
     async def ListPreviews(
         self, request: pb.ListPreviewsRequest, context: Context
     ) -> pb.ListPreviewsResponse:
@@ -85,11 +92,7 @@ class PreviewServicer(preview_pb2_grpc.PreviewServiceServicer):
             subject = ("delete preview", sandbox.id, id)
             is_new = await receipts.claim(transaction, *subject, request_id=request.request_id)
             if is_new and not await previews.delete(transaction, sandbox.id, id):
-                raise NotFoundError(
-                    f"sandbox {sandbox.id} has no preview {quoted(id)}; `skerry preview "
-                    f"{sandbox.id}` lists the ones that it has",
-                    "PREVIEW_NOT_FOUND",
-                )
+                raise _missing(sandbox.id, id)
         return Empty()
 
     def _to_message(self, preview: previews.Preview) -> pb.Preview:
@@ -98,6 +101,14 @@ class PreviewServicer(preview_pb2_grpc.PreviewServiceServicer):
         return pb.Preview(
             sandbox=preview.sandbox_id, origin=self._origins.origin(preview.id), **values
         )
+
+
+def _missing(sandbox_id: str, id: str) -> NotFoundError:
+    return NotFoundError(
+        f"sandbox {sandbox_id} has no preview {quoted(id)}; `skerry preview {sandbox_id}` lists "
+        "the ones that it has",
+        "PREVIEW_NOT_FOUND",
+    )
 
 
 def _token(id: str) -> str:

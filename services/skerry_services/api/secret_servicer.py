@@ -37,7 +37,7 @@ class SecretServicer(secret_pb2_grpc.SecretServiceServicer):
         check_request_id(request.request_id)
         asked = request.secret
         requests.check_labels(asked.labels)
-        place = await self._place(asked.name, asked.scope, asked.sandbox)
+        place = await self._place_to_change(asked.name, asked.scope, asked.sandbox)
         asked.name, asked.scope, asked.sandbox = place.name, place.scope, place.sandbox_id or ""
         secret = await call(
             self._credential.SetSecret,
@@ -49,13 +49,10 @@ class SecretServicer(secret_pb2_grpc.SecretServiceServicer):
         return secret
 
     async def GetSecret(self, request: pb.GetSecretRequest, context: Context) -> pb.Secret:
-        name = requests.secret_name(request.secret)
-        if found := await secrets.find_in_project(self._database, caller().project_id, name):
+        place = await self._place(request.secret, request.scope, request.sandbox)
+        if found := await secrets.find_by_id_or_name(self._database, place):
             return found.to_message()
-        raise NotFoundError(
-            f"the project has no secret {name}; `skerry secret ls` lists the ones that exist",
-            "SECRET_NOT_FOUND",
-        )
+        raise _missing(place)
 
     async def ListSecrets(
         self, request: pb.ListSecretsRequest, context: Context
@@ -67,16 +64,12 @@ class SecretServicer(secret_pb2_grpc.SecretServiceServicer):
 
     async def DeleteSecret(self, request: pb.DeleteSecretRequest, context: Context) -> Empty:
         check_request_id(request.request_id)
-        place = await self._place(request.name, request.scope, request.sandbox)
+        place = await self._place_to_change(request.name, request.scope, request.sandbox)
         async with self._database.transaction() as transaction:
             subject = ("delete", caller().project_id, repr(place))
             if await receipts.claim(transaction, *subject, request_id=request.request_id):
                 if not await secrets.delete(transaction, place):
-                    raise NotFoundError(
-                        f"the {place.scope_name} has no secret named {place.name}; "
-                        "`skerry secret ls` lists the ones that exist, with their scopes",
-                        "SECRET_NOT_FOUND",
-                    )
+                    raise _missing(place)
                 record = AuditRecord(
                     kind=AuditRecord.KIND_SECRET_DELETE,
                     sandbox=place.sandbox_id or "",
@@ -89,6 +82,11 @@ class SecretServicer(secret_pb2_grpc.SecretServiceServicer):
                 )
         return Empty()
 
+    async def _place_to_change(self, name: str, scope: int, sandbox: str) -> Place:
+        if scope == Scope.SCOPE_ORGANISATION:
+            roles.check(bearer().role, ROLE_ADMIN, "a change to the organisation's secrets")
+        return await self._place(name, scope, sandbox)
+
     async def _place(self, name: str, scope: int, sandbox: str) -> Place:
         if scope not in Scope.values():
             raise InvalidArgumentError(f"scope cannot be {scope}; leave it out for the project")
@@ -96,8 +94,14 @@ class SecretServicer(secret_pb2_grpc.SecretServiceServicer):
             raise InvalidArgumentError(
                 "scope and sandbox disagree; name a sandbox with its own scope, and only then"
             )
-        if scope == Scope.SCOPE_ORGANISATION:
-            roles.check(bearer().role, ROLE_ADMIN, "a change to the organisation's secrets")
         name = requests.secret_name(name)
         id = (await requests.find_sandbox(self._database, sandbox)).id if sandbox else ""
         return Place.of(caller(), scope, id, name)
+
+
+def _missing(place: Place) -> NotFoundError:
+    return NotFoundError(
+        f"the {place.scope_name} has no secret named {place.name}; "
+        "`skerry secret ls` lists the ones that exist, with their scopes",
+        "SECRET_NOT_FOUND",
+    )

@@ -77,7 +77,7 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
 
     async def CreateBuild(self, request: pb.CreateBuildRequest, context: Context) -> pb.Build:
         may_join, profiles = False, self._parts.service.settings.egress_profiles
-        if request.wait:
+        if request.reserve_only:
             return (await self._runner.reserve(order.to_draft(request))).to_message()
         if request.build:
             request.build = (await self._find_build(request.build)).id
@@ -140,8 +140,12 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
             build = await self._find_build(build.id)
 
     async def CancelBuild(self, request: pb.CancelBuildRequest, context: Context) -> pb.Build:
+        check_request_id(request.request_id)
         id = (await self._find_build(request.build)).id
-        await builds.mark_cancelled(self._database, id)
+        async with self._database.transaction() as transaction:
+            subject = ("cancel build", caller().project_id, request.build)
+            if await receipts.claim(transaction, *subject, request_id=request.request_id):
+                await builds.mark_cancelled(transaction, id)
         return (await self._find_build(id)).to_message()
 
     @ends_with_caller
@@ -169,7 +173,7 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
         return pb.Upload(sha256=upload.sha256, size_bytes=upload.size_bytes)
 
     async def GetUpload(self, request: pb.GetUploadRequest, context: Context) -> pb.Upload:
-        upload = await uploading.find(self._database, caller().project_id, request.sha256)
+        upload = await uploading.find(self._database, caller().project_id, request.upload)
         return pb.Upload(sha256=upload.sha256, size_bytes=upload.size_bytes)
 
     async def _find_build(self, id_or_name: str) -> builds.Build:

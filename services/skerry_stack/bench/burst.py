@@ -6,8 +6,8 @@ A pool grows after the first burst, so a stack with no pool shows a burst that n
 import math
 from collections.abc import Awaitable, Callable
 
+from skerry import Trace
 from skerry.errors import SkerryError
-from skerry.v1.trace_pb2 import Trace
 from skerry_stack.bench import spans
 from skerry_stack.bench.results import Figure, Result, Timing, ratio
 from skerry_stack.bench.sides import Served

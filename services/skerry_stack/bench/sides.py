@@ -6,9 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 
-from skerry import AsyncClient, AsyncSandbox
+from skerry import AsyncClient, AsyncSandbox, Trace
 from skerry.errors import SkerryError
-from skerry.v1.trace_pb2 import Trace
 from skerry_common import ids
 from skerry_common.tasks import all_settled
 from skerry_dataplane import processes

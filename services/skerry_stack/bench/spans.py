@@ -2,12 +2,14 @@
 
 import statistics
 from collections.abc import Collection, Iterator, Sequence
+from datetime import datetime, timedelta
 
-from skerry.v1.trace_pb2 import Span, Trace
+from skerry import Span, Trace
 from skerry_stack.bench.results import Phase
 
 # The time in these is the VMM's or the guest's own.
 _NOT_THE_SERVICES = ("vmm_start", "restore", "resume", "wake")
+_MILLISECOND = timedelta(milliseconds=1)
 
 # A span's name and service, after those of the spans around it.
 _Path = tuple[tuple[str, str], ...]
@@ -32,7 +34,7 @@ def phases(traces: Sequence[Trace]) -> list[Phase]:
     for trace in traces:
         root, own = _root(trace), dict[_Path, tuple[float, float]]()
         for path, span in _walk(trace, root, ()):
-            start_ms = (span.start_time.ToNanoseconds() - root.start_time.ToNanoseconds()) / 1e6
+            start_ms = (span.start_time - root.start_time) / _MILLISECOND
             # A step that was repeated counts as one, from its first start.
             start_ms, so_far_ms = own.get(path, (start_ms, 0))
             own[path] = start_ms, so_far_ms + _duration_ms(span)
@@ -53,7 +55,7 @@ def phases(traces: Sequence[Trace]) -> list[Phase]:
 def _walk(trace: Trace, span: Span, above: _Path) -> Iterator[tuple[_Path, Span]]:
     path = (*above, (span.name.rpartition("/")[2], span.service))
     yield path, span
-    for child in sorted(trace.spans, key=_bounds_ns):
+    for child in sorted(trace.spans, key=_bounds):
         if child.parent_span_id == span.span_id:
             yield from _walk(trace, child, path)
 
@@ -65,17 +67,16 @@ def _root(trace: Trace) -> Span:
 
 def _covered_ms(trace: Trace, names: Collection[str]) -> float:
     """Where spans overlap, the time counts once."""
-    (reached_ns, last_ns), total_ns = _bounds_ns(_root(trace)), 0
-    for start_ns, end_ns in sorted(_bounds_ns(span) for span in trace.spans if span.name in names):
-        total_ns += max(min(end_ns, last_ns) - max(start_ns, reached_ns), 0)
-        reached_ns = max(reached_ns, end_ns)
-    return total_ns / 1e6
+    (reached, last), total = _bounds(_root(trace)), timedelta()
+    for start, end in sorted(_bounds(span) for span in trace.spans if span.name in names):
+        total += max(min(end, last) - max(start, reached), timedelta())
+        reached = max(reached, end)
+    return total / _MILLISECOND
 
 
-def _bounds_ns(span: Span) -> tuple[int, int]:
-    return span.start_time.ToNanoseconds(), span.end_time.ToNanoseconds()
+def _bounds(span: Span) -> tuple[datetime, datetime]:
+    return span.start_time, span.end_time
 
 
 def _duration_ms(span: Span) -> float:
-    start_ns, end_ns = _bounds_ns(span)
-    return (end_ns - start_ns) / 1e6
+    return (span.end_time - span.start_time) / _MILLISECOND

@@ -23,7 +23,7 @@ from skerry_store.sandboxes import Spec
 
 # The sandbox's own end, for when no API is left to delete it, comes this long after the build's.
 _GRACE_SECONDS = 300
-_DRAFTED = ("name", "tags", "vcpus", "memory_mib", "disk_mib", "wait", "request_id")
+_DRAFTED = ("name", "tags", "vcpus", "memory_mib", "disk_mib", "reserve_only", "request_id")
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,12 @@ class Order:
 def to_draft(request: CreateBuildRequest) -> CreateBuildRequest:
     """What a build that waits keeps. A login, for one, is never stored."""
     if others := [field.name for field, _ in request.ListFields() if field.name not in _DRAFTED]:
-        raise InvalidArgumentError(f"wait and {others[0]} cannot be used together; give that later")
+        raise InvalidArgumentError(
+            f"reserve_only and {others[0]} cannot be used together; give that later"
+        )
     _check_naming(request)
     requests.check_sizes(request.vcpus, request.memory_mib, request.disk_mib)
-    request.wait = False
+    request.reserve_only = False
     return request
 
 

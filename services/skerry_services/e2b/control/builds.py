@@ -54,7 +54,7 @@ async def reserve(request: web.Request) -> web.Response:
         if await sources.is_snapshot(api, reference):
             raise sources.taken(reference, "snapshot")
     wanted = pb.CreateBuildRequest(
-        wait=True,
+        reserve_only=True,
         name=name,
         tags=map(names.swap_tag, tags),
         vcpus=asked.cpu_count,
@@ -147,7 +147,7 @@ def _alias(files_hash: str) -> str:
 
 async def _uploaded(api: Api, files_hash: str) -> str | None:
     try:
-        wanted = pb.GetUploadRequest(sha256=_alias(files_hash))
+        wanted = pb.GetUploadRequest(upload=_alias(files_hash))
         return str((await api.call_repeating("GetUpload", wanted)).sha256)
     except NotFoundError:
         return None

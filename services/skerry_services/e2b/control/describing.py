@@ -93,7 +93,7 @@ def detail(sandbox: pb.Sandbox) -> Json:
         "onTimeout": "pause" if pauses(sandbox) else "kill",
     }
     if fields["state"] == "paused":
-        fields["pauseMode"] = "filesystem" if sandbox.is_disk_only else "full"
+        fields["pauseMode"] = "filesystem" if sandbox.disk_only else "full"
     return fields
 
 

@@ -128,7 +128,7 @@ async def kill(request: web.Request) -> web.Response:
 async def _bring_back(api: Api, sandbox: pb.Sandbox, asked: Connect, is_paused: bool) -> None:
     sizes = (asked.cpu_count or sandbox.vcpus, asked.memory_mib or sandbox.memory_mib)
     is_resized = sizes != (sandbox.vcpus, sandbox.memory_mib)
-    if is_resized and not (is_paused and (sandbox.is_disk_only or not asked.memory)):
+    if is_resized and not (is_paused and (sandbox.disk_only or not asked.memory)):
         raise unsupported(
             "another cpuCount or memoryMB for a sandbox that keeps its memory",
             "pause it, and resume it with a reboot",
