@@ -39,17 +39,17 @@ class AsyncCluster:
         self._transport = transport
 
     async def create_join_token(
-        self, *, node: str | None = None, reusable: bool = False, seconds: float | None = None
+        self, *, node: str | None = None, reusable: bool = False, ttl: float | None = None
     ) -> JoinToken:
-        """Returns the only copy of its secret. It lasts an hour by default."""
-        if seconds is not None and not 1 <= seconds <= MAX_JOIN_TOKEN_SECONDS:
+        """Returns the only copy of its secret. `ttl` is in seconds, by default an hour."""
+        if ttl is not None and not 1 <= ttl <= MAX_JOIN_TOKEN_SECONDS:
             raise InvalidArgumentError(
-                f"a join token cannot last {seconds:g} seconds; choose from a second to 365 days",
+                f"a join token cannot last {ttl:g} seconds; choose from a second to 365 days",
                 "OUT_OF_LIMITS",
             )
-        ttl = timedelta(seconds=seconds) if seconds else None
+        lasting = timedelta(seconds=ttl) if ttl else None
         request = cluster_pb2.CreateJoinTokenRequest(
-            join_token=build(cluster_pb2.JoinToken, node=node, reusable=reusable, ttl=ttl),
+            join_token=build(cluster_pb2.JoinToken, node=node, reusable=reusable, ttl=lasting),
             request_id=str(uuid.uuid4()),
         )
         made = await self._transport.call_repeating("CreateJoinToken", request)

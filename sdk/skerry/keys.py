@@ -88,9 +88,11 @@ class AsyncKeys:
         """Finds one by its id."""
         return Key.from_message(await self._call("GetKey", build(pb.GetKeyRequest, key=key)))
 
-    async def list(self, *, project: str | None = None, ended: bool = False) -> builtins.list[Key]:
-        """Returns the keys that work, oldest first, and with `ended` the others too."""
-        request = build(pb.ListKeysRequest, project=project, show_ended=ended)
+    async def list(
+        self, *, project: str | None = None, show_ended: bool = False
+    ) -> builtins.list[Key]:
+        """Returns the keys that work, oldest first, and with `show_ended` the others too."""
+        request = build(pb.ListKeysRequest, project=project, show_ended=show_ended)
         found = map(Key.from_message, await self._pages("ListKeys", request, "keys"))
         return sorted(found, key=lambda key: key.create_time)
 

@@ -1,6 +1,5 @@
 """Pause, suspend, checkpoint, rollback and fork. The Firecracker tier runs the first two."""
 
-import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -149,7 +148,8 @@ def test_a_checkpoint_outlives_its_sandbox_and_a_child_outlives_both(stack):
 
 def test_a_disk_checkpoint_has_an_unsynced_file_and_boots_in_a_new_shape(stack, box):
     counter = Counter.start(box)
-    checkpoint = json.loads(stack.ok("checkpoint", box.id, "--disk-only", "--json"))
+    checkpoint = stack.json("checkpoint", box.id, "--disk-only")
+    assert stack.json("checkpoint", "get", checkpoint["id"]) == checkpoint
     assert (checkpoint["freeze_seconds"], checkpoint["stored_bytes"] < 1 << 20) == (0, True)
     with stack.client.create(checkpoint=checkpoint["id"], memory_mib=300) as booted:
         counter.check_only_its_file_is_left(booted)

@@ -170,7 +170,7 @@ def test_a_stream_on_any_replica_ends_with_its_key(stack, replica):
     for stream, reason in zip(streams, ("API_KEY_REVOKED", "API_KEY_EXPIRED"), strict=True):
         with refused(reason):
             list(stream)
-    ended = stack.client.keys.list(project=tenant.id, ended=True)
+    ended = stack.client.keys.list(project=tenant.id, show_ended=True)
     assert [key.state for key in ended] == ["revoked", "expired"]
     assert stack.client.keys.list(project=tenant.id) == []
 

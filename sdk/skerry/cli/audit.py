@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import asdict
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -29,14 +29,14 @@ def audit(
     key: Annotated[str | None, typer.Option(metavar="ID", help="Only what this key did.")] = None,
     project: options.Project = None,
     since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Only the last, say, 2h.")
+        str | None, typer.Option(metavar="WHEN", help="Such as 2h ago, or 2026-03-01 in UTC.")
     ] = None,
     limit: Annotated[int, typer.Option("--limit", "-n", help="How many, or 0 for all.")] = 100,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on with new ones.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Show what was done with keys and secrets, and what sandboxes reached or were refused."""
-    log, seconds, now = Client().audit, options.parse_duration("--since", since), datetime.now(UTC)
+    log = Client().audit
     wanted: dict[str, Any] = {
         "sandbox": sandbox,
         "kinds": [kind for listed in kinds or () for kind in listed.split(",")],
@@ -44,7 +44,7 @@ def audit(
         "secret": secret,
         "key": key,
         "project": project,
-        "since": None if seconds is None else now - timedelta(seconds=min(seconds, 10**9)),
+        "since": options.parse_when("--since", since),
     }
     records = log.list(**wanted, limit=limit)
     if as_json and not follow:

@@ -67,7 +67,7 @@ def rotate_key(
 def token(
     context: typer.Context,
     name: Annotated[str | None, typer.Option(help="The one node name that it can take.")] = None,
-    expires: Annotated[
+    ttl: Annotated[
         str | None, typer.Option(metavar="TIME", help="Such as 30m or 7d. [default: 1h]")
     ] = None,
     reusable: Annotated[bool, typer.Option("--reusable", help="For many nodes.")] = False,
@@ -76,8 +76,8 @@ def token(
     """Print a token with which a machine joins: `skerry up --join TOKEN`. Keep it secret."""
     if context.invoked_subcommand:
         return
-    seconds = options.parse_duration("--expires", expires)
-    made = Client().cluster.create_join_token(node=name, reusable=reusable, seconds=seconds)
+    seconds = options.parse_duration("--ttl", ttl)
+    made = Client().cluster.create_join_token(node=name, reusable=reusable, ttl=seconds)
     if as_json:
         print_json(asdict(made))
     else:

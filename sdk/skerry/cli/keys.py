@@ -22,7 +22,7 @@ def create(
     role: Annotated[str, typer.Option(help="viewer, member, admin or operator.")] = "member",
     ttl: Annotated[
         str | None,
-        typer.Option("--ttl", "--expires", metavar="TIME", help="How long it works, such as 90d."),
+        typer.Option("--ttl", metavar="TIME", help="How long it works, such as 90d."),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -46,7 +46,7 @@ def ls(
     as_json: options.Json = False,
 ) -> None:
     """List the organisation's keys, or for an operator all."""
-    found = Client().keys.list(project=project, ended=ended)
+    found = Client().keys.list(project=project, show_ended=ended)
     if as_json:
         print_json([_fields(key) for key in found])
     else:

@@ -5,6 +5,8 @@ import inspect
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from fractions import Fraction
 from typing import Annotated, Any, Concatenate, TypeVar
 
@@ -99,6 +101,21 @@ def parse_duration(option: str, text: str | None) -> float | None:
             f"{option} cannot be {quoted(text)}; give a time like 30s, 5m or 1h30m"
         )
     return sum(float(n) * _SECONDS_PER_UNIT[unit] for n, unit in re.findall(part, spelt))
+
+
+def parse_when(option: str, text: str | None) -> datetime | None:
+    """A date, a time, or a duration that long ago. With no zone it is in UTC."""
+    if text is None:
+        return None
+    spelt = text.strip().upper().removesuffix("AGO").strip()
+    with suppress(ValueError, OverflowError, InvalidArgumentError):
+        if spelt[-1:] in ("S", "M", "H", "D"):
+            return datetime.now(UTC) - timedelta(seconds=parse_duration(option, spelt) or 0)
+        time = datetime.fromisoformat(re.sub(r"^(\d{4}-\d\d)$", r"\1-01", spelt))
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    raise InvalidArgumentError(
+        f"{option} cannot be {quoted(text)}; give a time like 2026-03, 2026-03-01T12:00 or 7d"
+    )
 
 
 def parse_rate(option: str, text: str | None) -> tuple[int, int] | None:
