@@ -1,4 +1,7 @@
 version: v2
+breaking:
+  use:
+    - FILE
 lint:
   use:
     - STANDARD
