@@ -20,6 +20,7 @@ from skerry.v1.sandbox_pb2 import Deadline
 from skerry_common import logs, telemetry
 from skerry_common.calling import MOVED
 from skerry_common.tasks import KeyedLock, in_background
+from skerry_services.controller.attempt import Attempt
 from skerry_services.controller.collector import Collector
 from skerry_services.controller.drains import Drains
 from skerry_services.controller.fleet import Fleet, is_away, is_passing
@@ -45,7 +46,7 @@ _BATCH = 100
 # After a timer's operation has failed.
 _SNOOZE = timedelta(seconds=30)
 _VERBS = {Chore.PAUSE: Verb.PAUSE, Chore.SUSPEND: Verb.SUSPEND, Chore.DELETE: Verb.EXPIRE}
-_STEPS: dict[Verb, type[Steps]] = {Verb.MOVE: Move, Verb.RESTORE: Restore}
+_STEPS: dict[Verb, type[Attempt]] = {Verb.MOVE: Move, Verb.RESTORE: Restore}
 
 _log = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from skerry import errors
 from skerry.internal.v1 import controller_pb2 as pb
+from skerry_services.controller.attempt import Attempt
 from skerry_services.controller.fleet import Session
 from skerry_services.controller.roster import remove_from
 from skerry_services.controller.steps import Steps
@@ -102,7 +103,7 @@ class Move(Steps):
             await operations.mark_done(transaction, self._operation.id)
 
 
-class Restore(Steps):
+class Restore(Attempt):
     """Its memory comes back only with the disk of the same instant, so a later disk is booted."""
 
     async def _restore(self) -> None:
