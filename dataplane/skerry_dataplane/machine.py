@@ -184,7 +184,9 @@ class Machine:
         if self._killed_because:
             return self._killed_because
         if panic := self.console.panic():
-            return f"the guest's kernel panicked ({panic})"
+            # The agent is process 1, and a kernel does not outlive that.
+            prelude = "its agent was killed, so " if "Attempted to kill init" in panic else ""
+            return f"{prelude}the guest's kernel panicked ({panic})"
         if self.cgroup.ran_out_of_memory():
             return "its VMM ran out of memory on the node"
         if status is None:

@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 
 from skerry import errors
 from skerry.v1 import process_pb2 as pb
 from skerry_common import ids
+from skerry_dataplane.allowance import Allowance
 from skerry_dataplane.calls import REFUSALS, explaining, number, opened, receive, tell
 from skerry_dataplane.machine import Machine
 from skerry_guest import protocol
@@ -41,7 +42,8 @@ def run(
     machine: Machine, process: str, command: Header, stdin: bytes = b"", keep_open: bool = False
 ) -> AsyncGenerator[pb.ProcessEvent, None]:
     header = {"call": "run", "command": command, "keep_stdin_open": keep_open}
-    return _follow(machine, Frame({**header, "process": process, "offset": 0}, stdin))
+    request = Frame({**header, "process": process, "offset": 0}, stdin)
+    return _follow(machine, request, command.get("timeout_seconds", 0))
 
 
 def attach(
@@ -220,10 +222,12 @@ async def _ask_about(machine: Machine, request: Frame) -> pb.Process:
             return parse_process(reply)
 
 
-async def _follow(machine: Machine, request: Frame) -> AsyncGenerator[pb.ProcessEvent, None]:
+async def _follow(
+    machine: Machine, request: Frame, timeout_seconds: float = 0
+) -> AsyncGenerator[pb.ProcessEvent, None]:
     """Continues from the same offset whenever the connection is cut, as a snapshot cuts it."""
     process, offset = request.header["process"], request.header["offset"]
-    has_started = False
+    has_started, allowance = False, Allowance(machine, timeout_seconds)
     with explaining(machine):
         while True:
             async with opened(machine, request) as (connection, frame):
@@ -231,27 +235,33 @@ async def _follow(machine: Machine, request: Frame) -> AsyncGenerator[pb.Process
                     event = parse_event(frame, process, offset)
                     # A name may come to mean another process.
                     process = event.start.process or process
+                    if event.HasField("exit"):
+                        yield event
+                        return
+                    allowance.spend()
                     if not (has_started and event.HasField("start")):
                         yield event
-                    if event.HasField("exit"):
-                        return
+                        allowance.skip()
                     has_started = True
                     offset = event.offset + len(event.stdout) + len(event.stderr)
                     try:
-                        frame = await next_frame(connection)
+                        frame = await next_frame(connection, allowance.spend)
                     except OSError:
                         break
             request = _attachment(process, offset, request.header.get("passive", False))
             await asyncio.sleep(_RECONNECT_PAUSE_SECONDS)
 
 
-async def next_frame(connection: Connection) -> Frame:
+async def next_frame(
+    connection: Connection, on_heartbeat: Callable[[], None] = lambda: None
+) -> Frame:
     """Passes over heartbeats, and raises `TimeoutError` if they stop."""
     while True:
         async with asyncio.timeout(_SILENCE_SECONDS):
             frame = await receive(connection)
         if frame.header or frame.payload:
             return frame
+        on_heartbeat()
         # However fast a guest sends heartbeats, it cannot keep this process busy with them.
         await asyncio.sleep(_RECONNECT_PAUSE_SECONDS)
 
