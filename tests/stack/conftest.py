@@ -58,6 +58,11 @@ def e2b_baseline():
     return languages.e2b_baseline()
 
 
+@pytest.fixture(scope="session")
+def seaweedfs():
+    return languages.seaweedfs()
+
+
 @pytest.fixture
 def restart(stack):
     async def restart():

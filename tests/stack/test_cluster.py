@@ -12,7 +12,7 @@ import pytest
 from skerry import errors
 from skerry.v1 import sandbox_pb2, sandbox_pb2_grpc
 from tests.support import cluster as clusters
-from tests.support import languages, s3
+from tests.support import s3
 from tests.support.counter import Counter
 from tests.support.database import given_database
 from tests.support.waiting import eventually
@@ -23,11 +23,6 @@ CALL_HOME = (
     "while sleep 1; do {{ printf 'GET /{0} HTTP/1.1\\r\\nHost: api.test\\r\\n\\r\\n' >&3;"
     " read -r <&3; }} 3<>/dev/tcp/api.test/80; done &>/dev/null &"
 )
-
-
-@pytest.fixture(scope="module")
-def seaweedfs():
-    return languages.seaweedfs()
 
 
 @pytest.fixture(scope="module")

@@ -62,23 +62,11 @@ def node_modules():
 
 
 def grpcurl():
-    def build(folder):
-        _need("micromamba", "Debian has no grpcurl, so put either grpcurl or micromamba on PATH")
-        builder.progress.step("Installing grpcurl")
-        shutil.copy(_conda(folder / "mamba", "--no-deps", _GRPCURL) / "grpcurl", folder)
-        shutil.rmtree(folder / "mamba")
-
-    return Path(shutil.which("grpcurl") or builder.cached("grpcurl", [_GRPCURL], build) / "grpcurl")
+    return Path(shutil.which("grpcurl") or _program_from_conda("grpcurl", _GRPCURL, "grpcurl"))
 
 
 def seaweedfs():
-    def build(folder):
-        _need("micromamba", "Debian has no SeaweedFS, so put micromamba on PATH")
-        builder.progress.step("Installing SeaweedFS")
-        shutil.copy(_conda(folder / "mamba", "--no-deps", _SEAWEEDFS) / "weed", folder)
-        shutil.rmtree(folder / "mamba")
-
-    return builder.cached("seaweedfs", [_SEAWEEDFS], build) / "weed"
+    return _program_from_conda("SeaweedFS", _SEAWEEDFS, "weed")
 
 
 def e2b_baseline():
@@ -111,13 +99,7 @@ def e2b_npm():
 
 
 def jaeger():
-    def build(folder):
-        _need("micromamba", "Debian has no Jaeger, so put micromamba on PATH")
-        builder.progress.step("Installing Jaeger")
-        shutil.copy(_conda(folder / "mamba", "--no-deps", _JAEGER) / "jaeger-all-in-one", folder)
-        shutil.rmtree(folder / "mamba")
-
-    return builder.cached("jaeger", [_JAEGER], build) / "jaeger-all-in-one"
+    return _program_from_conda("Jaeger", _JAEGER, "jaeger-all-in-one")
 
 
 def prometheus():
@@ -159,3 +141,13 @@ def _conda(root, *arguments):
 def _need(program, advice):
     if not shutil.which(program):
         raise MissingProgram(f"{program} is not installed; {advice}")
+
+
+def _program_from_conda(title, package, program):
+    def build(folder):
+        _need("micromamba", f"Debian has no {title}, so put micromamba on PATH")
+        builder.progress.step(f"Installing {title}")
+        shutil.copy(_conda(folder / "mamba", "--no-deps", package) / program, folder)
+        shutil.rmtree(folder / "mamba")
+
+    return builder.cached(title.lower(), [package], build) / program

@@ -5,6 +5,8 @@ import secrets
 import subprocess
 from contextlib import contextmanager
 
+from obstore.store import S3Store
+
 from tests.support import languages, world
 from tests.support.waiting import eventually
 
@@ -36,6 +38,11 @@ class S3:
         return (
             subprocess.run([*argv, *unsigned], input=content, capture_output=True).returncode == 0
         )
+
+    def keys(self, bucket):
+        options = {name.lower(): value for name, value in self.env.items()}
+        store = S3Store(bucket, config=options, client_options={"allow_http": True})
+        return [each["path"] for each in store.list().collect()]
 
 
 @contextmanager
