@@ -141,7 +141,10 @@ class Objects:
         with explaining():
             try:
                 return bytes(await (await self._store.get_async(path)).bytes_async())
-            except FileNotFoundError:
+            except FileNotFoundError as error:
+                # S3 answers 404 for the whole bucket too, which says nothing of this object.
+                if _s3_code(error) == "NoSuchBucket":
+                    raise
                 raise NotFoundError(f"there is no object {key}") from None
 
     async def keys(self, organisation_id: str) -> list[str]:
@@ -172,12 +175,18 @@ class Objects:
         return f"{self._grants[ticket.id].organisation_id}/{key}"
 
 
+def _s3_code(error: Exception) -> str:
+    """The library passes on the server's XML unread."""
+    found = re.search(r"<Code>([\w.]{1,64})</Code>", str(error))
+    return found[1] if found else ""
+
+
 @contextmanager
 def explaining() -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError) as error:
-        cause = printable(str(error).partition("\n")[0].rpartition(": ")[2], 200)
+        cause = _s3_code(error) or printable(str(error).partition("\n")[0].rpartition(": ")[2], 200)
         _log.warning("the object store failed: %s", printable(str(error)))
         raise UnavailableError(
             f"the object store failed ({cause}); check its space, and object_store_url",
