@@ -33,6 +33,8 @@ RESTART_SECONDS = 10
 START_SECONDS = 600
 # Between services. It is the object store's packs that need so much.
 MAX_MESSAGE_BYTES = 64 << 20
+# gRPC fails a call whose trailers are larger, after the work has been done.
+MAX_METADATA_BYTES = 64 << 10
 # It slows down as it goes on, or on a slow machine the waiting would starve what is waited for.
 POLLING = wait_incrementing(0.05, 0.02, max=2)
 
@@ -53,7 +55,7 @@ _OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 15_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_metadata_size", 64 << 10),
+    ("grpc.max_metadata_size", MAX_METADATA_BYTES),
 )
 _REPLICA_OPTIONS = (
     *_OPTIONS,

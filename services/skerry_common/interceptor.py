@@ -16,7 +16,7 @@ from skerry import errors
 from skerry.errors import InvalidArgumentError, ResourceExhaustedError, SkerryError
 from skerry.v1 import trace_pb2
 from skerry_common import logs, metrics, telemetry
-from skerry_common.calling import SPANS_KEY
+from skerry_common.calling import MAX_METADATA_BYTES, SPANS_KEY
 from skerry_common.tasks import in_background
 
 T = TypeVar("T")
@@ -147,7 +147,10 @@ class Interceptor(grpc.aio.ServerInterceptor):
             self._calls.add(task)
 
     def _trailers(self, spans: trace_pb2.Trace) -> tuple[tuple[str, bytes], ...]:
-        return ((SPANS_KEY, spans.SerializeToString()),) if self._returns_spans else ()
+        if not self._returns_spans:
+            return ()
+        # The other half is left for an error.
+        return ((SPANS_KEY, telemetry.serialize(spans, MAX_METADATA_BYTES // 2)),)
 
 
 def parsed(parse: Callable[[bytes], T], request: bytes) -> T:

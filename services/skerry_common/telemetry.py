@@ -130,6 +130,14 @@ def gathered() -> trace_pb2.Trace:
     return _collected.get() or trace_pb2.Trace()
 
 
+def serialize(collected: trace_pb2.Trace, max_bytes: int) -> bytes:
+    """Leaves out the earliest spans until the rest fit. A parent ends after its children."""
+    while collected.spans and collected.ByteSize() > max_bytes:
+        later = collected.spans[len(collected.spans) // 4 + 1 :]
+        collected = trace_pb2.Trace(trace_id=collected.trace_id, spans=later)
+    return collected.SerializeToString()
+
+
 def absorb(remote: trace_pb2.Trace, sent_ns: int) -> None:
     """Adds a callee's spans. If its clock puts them outside the call, they are centred in it."""
     collected = _collected.get()
