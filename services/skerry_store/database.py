@@ -6,10 +6,14 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import asyncpg
+from asyncpg.connect_utils import SessionAttribute
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from skerry.errors import FailedPreconditionError, UnavailableError, from_parts, printable
 from skerry_store.migrate import migrate
+
+# PostgreSQL takes its locks from a process that is frozen or cut off for so long.
+SILENCE_SECONDS = 15
 
 _POOL_SIZE = 10
 _TIMEOUT_SECONDS = 30
@@ -19,7 +23,8 @@ _OUTAGES = (
     asyncpg.OperatorInterventionError,
     asyncpg.InsufficientResourcesError,
     asyncpg.InterfaceError,
-    # What an idle connection raises once the server has told it that it is shutting down.
+    # What an idle connection raises once the server has told it that it is shutting down, and a
+    # new one if the server takes no writes.
     asyncpg.InternalClientError,
 )
 
@@ -66,20 +71,8 @@ class _Transaction(Database):
 
 
 @asynccontextmanager
-async def open_database(
-    url: str, patience_seconds: float = 30, idle_transaction_seconds: int = 0
-) -> AsyncIterator[Database]:
-    """Waits for the server, and brings the schema up to date.
-
-    With `idle_transaction_seconds`, a process that freezes or is cut off loses its row locks then.
-    """
-
-    async def prepare(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
-        await _use_json(connection)
-        if idle_transaction_seconds:
-            timeout = f"'{idle_transaction_seconds}s'"
-            await connection.execute(f"SET idle_in_transaction_session_timeout = {timeout}")
-
+async def open_database(url: str, patience_seconds: float = 30) -> AsyncIterator[Database]:
+    """Waits for the server, and brings the schema up to date."""
     connection = await connect(url, patience_seconds)
     try:
         await migrate(connection)
@@ -92,7 +85,9 @@ async def open_database(
         max_inactive_connection_lifetime=0,
         max_size=_POOL_SIZE,
         command_timeout=_TIMEOUT_SECONDS,
-        init=prepare,
+        # After a failover the name may lead to a standby for a while, and the pool would keep that.
+        target_session_attrs=SessionAttribute.read_write,
+        init=_prepare,
         reset=_leave_as_is,
     )
     try:
@@ -146,10 +141,11 @@ def _explaining_refusals() -> Iterator[None]:
         raise from_parts(fields["detail"], fields["hint"], fields["message"]) from None
 
 
-async def _use_json(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+async def _prepare(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
     await connection.set_type_codec(
         "jsonb", encoder=json.dumps, decoder=json.loads, schema="pg_catalog"
     )
+    await connection.execute(f"SET idle_in_transaction_session_timeout = '{SILENCE_SECONDS}s'")
 
 
 async def _leave_as_is(connection: "asyncpg.Connection[asyncpg.Record]") -> None:

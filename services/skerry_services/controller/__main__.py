@@ -12,7 +12,7 @@ from skerry_common.interceptor import Context
 from skerry_services.controller import servicer
 from skerry_services.controller.admission import Admission
 from skerry_services.controller.gauges import Gauges
-from skerry_services.controller.leadership import SILENCE_SECONDS, leading
+from skerry_services.controller.leadership import leading
 from skerry_services.controller.objects import Objects
 from skerry_services.controller.reconciler import Reconciler
 from skerry_store import nodes
@@ -23,9 +23,7 @@ async def main(service: serving.Service) -> None:
     layout, settings = service.layout, service.settings
     gauges = Gauges()
     url = settings.database_url or ""
-    database = await service.resources.enter_async_context(
-        open_database(url, idle_transaction_seconds=SILENCE_SECONDS)
-    )
+    database = await service.resources.enter_async_context(open_database(url))
     own = await renewal.for_control(service)
     await service.listen_locally("standby")
     lead = await service.resources.enter_async_context(leading(url, on_standby=service.ready))

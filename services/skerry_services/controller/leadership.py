@@ -11,13 +11,11 @@ import asyncpg
 
 from skerry.errors import UnavailableError
 from skerry_common.calling import START_SECONDS
-from skerry_store.database import connect
+from skerry_store.database import SILENCE_SECONDS, connect
 
 _LOCK = 0x536B_6572_7279_02
 _CHECK_SECONDS = 1
 _STANDBY_SECONDS = 0.25
-# PostgreSQL takes the lock from a leader that is frozen or cut off for so long.
-SILENCE_SECONDS = 15
 
 _log = logging.getLogger(__name__)
 
