@@ -210,6 +210,11 @@ def test_a_fork_that_does_not_fit_makes_nothing(stack, box):
     assert stack.ok("ls", "-q") == before
 
 
+def test_a_fork_whose_answer_no_client_would_accept_is_refused_beforehand(stack):
+    with stack.client.create(env={"A": "a" * 125_000, "B": "b" * 125_000}) as box:
+        assert "17 copies has 425" in stack.complaint("fork", box.id, "-n", "17")
+
+
 def test_racing_operations_take_turns(stack, box):
     counter, checkpoint = Counter.start(box), box.checkpoint()
 

@@ -16,7 +16,7 @@ from skerry_common import ids, logs, telemetry
 from skerry_common.calling import call
 from skerry_common.interceptor import Context
 from skerry_common.tasks import all_settled, in_background
-from skerry_common.validation import check_range, check_request_id
+from skerry_common.validation import check_range, check_request_id, check_size
 from skerry_services.api import create_metrics, egress, keepers, mounts, requests, timing
 from skerry_services.api.auth import admit, bearer, caller, has_key
 from skerry_services.api.builds import sources, starting
@@ -158,8 +158,13 @@ class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
         self, request: pb.ForkSandboxRequest, context: Context
     ) -> pb.ForkSandboxResponse:
         check_range("count", request.count or 1, 1, limits.MAX_FORK_COUNT)
-        id, snapshot_id = (await self._find(request.sandbox)).id, None
-        arguments = Arguments(count=request.count or 1)
+        parent = await self._find(request.sandbox)
+        id, snapshot_id, arguments = parent.id, None, Arguments(count=request.count or 1)
+        check_size(
+            f"an answer with the variables, labels, notes and rules of {arguments.count} copies",
+            arguments.count * to_message(parent).ByteSize(),
+            limits.MAX_FORK_ANSWER_BYTES,
+        )
         if request.checkpoint:
             checkpoint = await requests.find_checkpoint(self._database, request.checkpoint, id)
             arguments = replace(arguments, name=checkpoint.id, cold_boot=checkpoint.disk_only)
