@@ -220,6 +220,15 @@ async def test_a_paused_guest_does_nothing_until_resumed(rig, restore, machine, 
     assert await command == await sh(await restore(snapshots[1]), COUNT) == "1"
 
 
+async def test_a_paused_guest_can_be_saved_after_a_save_that_failed(rig, restore, machine, sh):
+    await freezing.pause(machine, None)
+    await rig.snapshot(machine.id)
+    # As if the disk had been full, or the data plane had died, once the VMM had done its part.
+    (written,) = [*machine.jail.folder.glob("next-state"), *machine.jail.root.glob("next-state")]
+    written.unlink()
+    assert await sh(await restore(await rig.snapshot(machine.id)), COUNT) == "1"
+
+
 async def test_the_disk_grows_after_a_restore(restore, snapshot, sh):
     machine = await restore(snapshot, disk_mib=3000)
     assert 2850 < int(await sh(machine, "df -m --output=size / | tail -1")) <= 3000

@@ -14,7 +14,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from qemu.qmp import EventListener, ExecuteError, QMPClient, QMPError
+from qemu.qmp import ExecuteError, QMPClient, QMPError
 
 from skerry.errors import printable
 from skerry_common import files, layout, linux, tools
@@ -39,7 +39,8 @@ _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=d
 _CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat"
 _TRANSLATION_CACHE_MIB = 256
 # Memory is a shared file, so a migration that ignores it carries the devices alone.
-_MIGRATION = [{"capability": name, "state": True} for name in ("x-ignore-shared", "events")]
+_MIGRATION = [{"capability": "x-ignore-shared", "state": True}]
+_MAX_STATE_BYTES = 64 << 20
 
 # The library logs a QEMU that has died as a bug of its own. The error is raised all the same.
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL + 1)
@@ -118,8 +119,7 @@ class Qemu:
 
     async def restore(self, jail: Jail) -> None:
         async with _monitor(jail) as qmp:
-            with (jail.folder / names.STATE).open("rb") as state:
-                await _migrate(qmp, "migrate-incoming", state.fileno())
+            await _migrate(qmp, "migrate-incoming", (jail.folder / names.STATE).read_bytes())
             await qmp.execute("cont")
 
     async def pause(self, jail: Jail) -> None:
@@ -129,14 +129,19 @@ class Qemu:
         await _execute(jail, "cont")
 
     async def save(self, jail: Jail, shape: Shape, folder: Path) -> None:
-        # QEMU writes to a file of its own: one that it had open could be changed after the save.
         written = jail.folder / f"next-{names.STATE}"
         async with _monitor(jail) as qmp:
             # It will not save twice in one pause, and its devices are as they were the first time.
             status: Any = await qmp.execute("query-status")
-            if status["status"] != "postmigrate":
-                with written.open("wb") as state:
-                    await _migrate(qmp, "migrate", state.fileno())
+            has_migrated = status["status"] == "postmigrate"
+            if not (has_migrated and written.exists()):
+                written.unlink(missing_ok=True)
+                if has_migrated:
+                    # That save failed, and only running for an instant lets it make another.
+                    await qmp.execute("cont")
+                    await qmp.execute("stop")
+                state = await _migrate(qmp, "migrate")
+                await asyncio.to_thread(files.write_atomically, written, state)
         await asyncio.to_thread(files.reflink, written, folder / names.STATE)
 
     async def announce_size(self, jail: Jail, drive: str, size_bytes: int) -> None:
@@ -183,15 +188,31 @@ async def _execute(jail: Jail, command: str, arguments: dict[str, Any] | None = 
         await qmp.execute(command, arguments)
 
 
-async def _migrate(qmp: QMPClient, command: str, descriptor: int) -> None:
-    qmp.send_fd_scm(descriptor)
-    await qmp.execute("getfd", {"fdname": "state"})
-    progress = EventListener("MIGRATION")
-    with qmp.listen(progress):
+async def _migrate(qmp: QMPClient, command: str, incoming: bytes = b"") -> bytes:
+    """Sends the devices' state or returns it, over a socket: newer releases refuse a file.
+
+    QEMU closes that once it has finished, well or not. Its events come earlier, while it may still
+    refuse to let the guest run.
+    """
+    loop, outgoing = asyncio.get_running_loop(), bytearray()
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            qmp.send_fd_scm(theirs.fileno())
+            await qmp.execute("getfd", {"fdname": "state"})
         await qmp.execute(command, {"uri": "fd:state"})
-        while True:
-            event: Any = await progress.get()
-            if event["data"]["status"] == "completed":
-                return
-            if event["data"]["status"] == "failed":
-                raise VmmError("QEMU could not transfer the guest's device state")
+        ours.setblocking(False)
+        with suppress(ConnectionError):
+            if command == "migrate-incoming":
+                await loop.sock_sendall(ours, incoming)
+                # Or it would wait for the rest of a state that was cut short.
+                ours.shutdown(socket.SHUT_WR)
+            while piece := await loop.sock_recv(ours, 1 << 20):
+                outgoing += piece
+                if len(outgoing) > _MAX_STATE_BYTES:
+                    raise VmmError("QEMU sent more than any guest's device state")
+    outcome: Any = await qmp.execute("query-migrate")
+    if outcome.get("status") != "completed":
+        cause = printable(str(outcome.get("error-desc") or outcome.get("status")))
+        raise VmmError(f"QEMU could not transfer the guest's device state ({cause})")
+    return bytes(outgoing)
