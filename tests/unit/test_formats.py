@@ -4,6 +4,7 @@ The samples are what version 1 wrote. A later version adds its own, and changes 
 """
 
 import base64
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -27,7 +28,7 @@ from skerry_services.controller.servicer import NodeStreamServicer
 from skerry_services.credential.authority import Authority
 from skerry_services.credential.keyring import Keyring
 from skerry_services.vm.manifests import Manifest, Manifests, Phase
-from skerry_services.volume import manifests
+from skerry_services.volume import manifests, objects, pages, transfer
 from skerry_services.volume.pool import Lineage
 from skerry_stack import authority, backups, status
 from skerry_stack.install import prepare_home
@@ -219,6 +220,25 @@ async def test_a_spool_is_sent_unless_it_is_newer(tmp_path):
     other = newer.rename(tmp_path / "not-a-segment")
     await Spool(tmp_path, 1 << 20, send).flush()
     assert (sent, list(tmp_path.iterdir())) == ([("1-aud-a", "a.test", 80, 3)], [other])
+
+
+async def test_a_stored_layer_gives_back_its_pages(tmp_path, monkeypatch):
+    async def get(_, request, **__):
+        return SimpleNamespace(content=by_digest[request.key.removeprefix("snp-a.disk.")])
+
+    index = base64.b64decode(
+        "KLUv/SR0zQIAQoYTFLAlHRYkcu1ulpjpbFJKYxp6m2QYxphREBCokOqYyhCDwCmojsqYqYbW/nwFZJI+WzDRCBsE"
+        "Vd/24OVekmLr3mPL+2n+eYLXhfv1DcwBAgBAmYBxTTM4+A8S"
+    )
+    pack = base64.b64decode("KLUv/WQAH20AABhhYWICAPwHvti/D7BG5ryh")
+    by_digest = {hashlib.sha256(each).hexdigest(): each for each in (index, pack)}
+    monkeypatch.setattr(objects, "call", get)
+    store = objects.Objects(SimpleNamespace(GetObject=None), None)
+    layer = manifests.Layer("snp-a.disk", hashlib.sha256(index).hexdigest(), 4, False)
+    (path := tmp_path / "disk").write_bytes(b"x" * 5 * 4096)
+    for sha256, runs in await transfer._read_index(store, layer):
+        pages.unpack(path, runs, await store.get(layer.stem, sha256), is_blank=False)
+    assert path.read_bytes() == b"".join(bytes([byte]) * 4096 for byte in b"a\0\0bx")
 
 
 def test_a_newer_join_token_is_not_taken_for_a_damaged_one():
