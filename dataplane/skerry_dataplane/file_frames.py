@@ -74,12 +74,11 @@ def events_of(frame: Frame) -> list[pb.FileEvent]:
 
 
 def watch_of(frame: Frame) -> pb.Watch:
-    return pb.Watch(
-        id=text(frame.header, "watch"),
-        path=text(frame.header, "path"),
-        events=events_of(frame),
-        has_more=frame.header.get("has_more") is True,
-    )
+    events, has_more = events_of(frame), frame.header.get("has_more") is True
+    if has_more and not events:
+        raise ProtocolError("it promised more events, and gave none")
+    id, path = text(frame.header, "watch"), text(frame.header, "path")
+    return pb.Watch(id=id, path=path, events=events, has_more=has_more)
 
 
 def attributes_bytes(attributes: Mapping[str, str]) -> int:

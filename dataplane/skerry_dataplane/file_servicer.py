@@ -19,7 +19,7 @@ from skerry_common.calling import ACCEPTED
 from skerry_common.interceptor import Context, ends_with_caller
 from skerry_dataplane import file_frames, jobs
 from skerry_dataplane.machines import Machines
-from skerry_guest.protocol import MAX_PAYLOAD_BYTES, Frame
+from skerry_guest.protocol import MAX_PAYLOAD_BYTES, Frame, ProtocolError
 from skerry_guest.stepping import MAX_ATTRIBUTES_BYTES
 
 Part = TypeVar("Part", pb.WriteFileRequest, pb.UploadFilesRequest)
@@ -45,11 +45,19 @@ class FileServicer(file_pb2_grpc.FileServiceServicer):
         validation.check_range("offset", request.offset, 0, _MAX_OFFSET)
         validation.check_range("length", request.length, 0, _MAX_OFFSET)
         length = request.length if request.HasField("length") else None
+        left_bytes = _MAX_OFFSET if length is None else length
+
+        def data_of(frame: Frame) -> bytes:
+            nonlocal left_bytes
+            if (left_bytes := left_bytes - len(frame.payload)) < 0:
+                raise ProtocolError("it read more than it was asked for")
+            return frame.payload
+
         async with self._job(request, "read", offset=request.offset, length=length) as (job, first):
-            yield pb.ReadFileResponse(data=first.payload, file=file_frames.file_of(first))
+            yield pb.ReadFileResponse(data=data_of(first), file=file_frames.file_of(first))
             async with aclosing(job.pull()) as frames:
                 async for frame in frames:
-                    yield pb.ReadFileResponse(data=frame.payload)
+                    yield pb.ReadFileResponse(data=data_of(frame))
 
     @ends_with_caller
     async def WriteFile(

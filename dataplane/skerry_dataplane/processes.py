@@ -248,6 +248,8 @@ async def _follow(
                         frame = await next_frame(connection, allowance.spend)
                     except OSError:
                         break
+                    if frame.header.get("event") == "start":
+                        raise ProtocolError("it began a command twice")
             request = _attachment(process, offset, request.header.get("passive", False))
             await asyncio.sleep(_RECONNECT_PAUSE_SECONDS)
 

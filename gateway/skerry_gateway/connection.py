@@ -113,7 +113,7 @@ class Connection:
 
     async def _listen(self, *, is_allowed_anyway: bool) -> None:
         """Learns what the guest speaks, and leaves all of it to be read again."""
-        data = b""
+        data, greeting = b"", hello.Hello()
         with suppress(TimeoutError, hello.MalformedHelloError):
             async with asyncio.timeout(limits.OPENING_SECONDS):
                 data = await self._guest.read()
@@ -121,7 +121,7 @@ class Connection:
                 if (_REQUEST_LINE if is_allowed_anyway else _START_OF_REQUEST_LINE).match(data):
                     self._opening = replace(self._opening, speech=Speech.HTTP)
                 while hello.begins_like_tls(data):
-                    if (name := hello.server_name(data)) is not None:
+                    if (name := greeting.server_name(data)) is not None:
                         self._opening = replace(self._opening, speech=Speech.TLS, name=name)
                         break
                     if not (more := await self._guest.read()):

@@ -16,13 +16,43 @@ def begins_like_tls(data: bytes) -> bool:
     return data[:2] in (b"\x16", b"\x16\x03")
 
 
-def server_name(data: bytes) -> str | None:
-    """Returns nothing while more bytes are needed, and "" for a hello that names no server."""
-    message = _first_message(data)
-    if message is None:
-        if len(data) >= MAX_BYTES:
+class Hello:
+    """It may be cut into any number of records, and each of those is read only once."""
+
+    def __init__(self) -> None:
+        self._message = bytearray()
+        self._position = 0
+
+    def server_name(self, data: bytes) -> str | None:
+        """`data` is all that has come so far.
+
+        Returns nothing while more bytes are needed, and "" for a hello that names no server.
+        """
+        message = self._message
+        while len(message) < 4 or len(message) < 4 + int.from_bytes(message[1:4]):
+            if not self._take_record(data):
+                if len(data) >= MAX_BYTES:
+                    raise MalformedHelloError
+                return None
+        if message[0] != _CLIENT_HELLO or len(message) != 4 + int.from_bytes(message[1:4]):
             raise MalformedHelloError
-        return None
+        return _name_in(bytes(message[4:]))
+
+    def _take_record(self, data: bytes) -> bool:
+        start = self._position + 5
+        header = data[self._position : start]
+        if len(header) < 5:
+            return False
+        end = start + int.from_bytes(header[3:])
+        if header[:2] != bytes((_HANDSHAKE, 3)) or end == start:
+            raise MalformedHelloError
+        if end <= len(data):
+            self._message += data[start:end]
+            self._position = end
+        return end <= len(data)
+
+
+def _name_in(message: bytes) -> str:
     hello = _Reader(message)
     hello.take(2 + 32)  # Its version and random.
     for length_bytes in (1, 2, 1):  # Its session, ciphers and compression.
@@ -36,25 +66,6 @@ def server_name(data: bytes) -> str | None:
     if len(names) > 1:
         raise MalformedHelloError
     return names[0] if names else ""
-
-
-def _first_message(data: bytes) -> bytes | None:
-    """A hello may be cut into any number of records."""
-    message, position = bytearray(), 0
-    while len(message) < 4 or len(message) < 4 + int.from_bytes(message[1:4]):
-        header = data[position : position + 5]
-        if len(header) < 5:
-            return None
-        length = int.from_bytes(header[3:])
-        if header[:2] != bytes((_HANDSHAKE, 3)) or not length:
-            raise MalformedHelloError
-        position += 5 + length
-        if position > len(data):
-            return None
-        message += data[position - length : position]
-    if message[0] != _CLIENT_HELLO or len(message) != 4 + int.from_bytes(message[1:4]):
-        raise MalformedHelloError
-    return bytes(message[4:])
 
 
 def _only_name(names: "_Reader") -> str:

@@ -7,6 +7,7 @@ decides how much of the connection is read.
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from ipaddress import IPv4Address
 
 from skerry_common import ceilings
@@ -57,13 +58,23 @@ class Destination:
         return self.rule.is_broad
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Action:
-    """What an HTTP request asks for."""
+    """What an HTTP request asks for. It can be long, so it is read once for all of the rules."""
 
     # Its method, and any that its headers ask the server to use instead.
     methods: Collection[str]
     path: str
+
+    @cached_property
+    def read_path(self) -> Path | None:
+        return Path.read(self.path) if self.path[:1] == "/" else None
+
+    @cached_property
+    def loose_methods(self) -> set[str]:
+        """Some servers read a method in any case, and most run a HEAD as a GET."""
+        methods = {method.upper() for method in self.methods}
+        return methods | {"GET"} if "HEAD" in methods else methods
 
 
 class Policy:
@@ -195,8 +206,7 @@ class Policy:
 
 def surely_matches(rule: Rule, action: Action) -> bool:
     return (not rule.methods or rule.methods.issuperset(action.methods)) and (
-        not rule.path
-        or (action.path[:1] == "/" and Path.read(action.path).is_surely_under(rule.path))
+        not rule.path or bool(action.read_path and action.read_path.is_surely_under(rule.path))
     )
 
 
@@ -214,11 +224,8 @@ def denied_address(address: IPv4Address, rule: Rule) -> Refusal:
 
 
 def _may_match(rule: Rule, action: Action) -> bool:
-    # Some servers read a method in any case, and most run a HEAD as a GET.
-    methods = {method.upper() for method in action.methods}
-    methods |= {"GET"} if "HEAD" in methods else set()
-    return (not rule.methods or not rule.methods.isdisjoint(methods)) and (
-        not rule.path or action.path[:1] != "/" or Path.read(action.path).may_be_under(rule.path)
+    return (not rule.methods or not rule.methods.isdisjoint(action.loose_methods)) and (
+        not rule.path or not action.read_path or action.read_path.may_be_under(rule.path)
     )
 
 

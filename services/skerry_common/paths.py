@@ -17,6 +17,8 @@ _WIDE_ESCAPE = re.compile(r"%[uU]([0-9A-Fa-f]{4})")
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 _SEGMENT_END = re.compile(r"[;?#\x00]")
 _MAX_DECODINGS = 3
+# Normalising sorts a run of combining marks, in quadratic time.
+_LONG_RUN = re.compile(r"[\x00-\x7f][^\x00-\x7f]{1024}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +70,7 @@ def _read_loosely(text: str) -> tuple[str, ...] | None:
             text = unquote(_WIDE_ESCAPE.sub(lambda m: chr(int(m[1], 16)), text), errors="strict")
         except UnicodeDecodeError:
             return None  # An overlong form of UTF-8 can spell a dot.
-    if _ESCAPE.search(text) or _WIDE_ESCAPE.search(text):
+    if _ESCAPE.search(text) or _WIDE_ESCAPE.search(text) or _LONG_RUN.search(text):
         return None
     folded = unicodedata.normalize("NFKC", text).casefold().replace("\\", "/")
     segments = [_SEGMENT_END.split(segment, maxsplit=1)[0] for segment in folded.split("/")]

@@ -7,7 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from skerry_gateway import hello
-from skerry_gateway.hello import MalformedHelloError, server_name
+from skerry_gateway.hello import MalformedHelloError
+
+
+def server_name(data):
+    return hello.Hello().server_name(data)
 
 
 def real_hello(name):
@@ -51,6 +55,9 @@ def test_a_hello_reads_the_same_however_it_is_cut_into_records(cuts):
     records = [record(MESSAGE[start:end]) for start, end in itertools.pairwise(edges)]
     assert server_name(b"".join(records)) == "api.test"
     assert server_name(b"".join(records[:-1])) is None
+    data, one = b"".join(records), hello.Hello()
+    readings = [one.server_name(data[: end + 1]) for end in range(len(data))]
+    assert readings == [None] * (len(data) - 1) + ["api.test"]
 
 
 @given(st.dictionaries(st.integers(0, len(MESSAGE) + 4), st.integers(0, 255), max_size=4))

@@ -24,6 +24,8 @@ from skerry_gateway.streams import Stream
 _HANG_UP_GRACE_SECONDS = 5
 # Closing on unread input would reset the connection, and the client could lose the answer.
 _LINGER_SECONDS = 2
+# Parsing is not interrupted, so this bounds how long a run of tiny chunks keeps others waiting.
+_CHUNKS_AT_ONCE = 128
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 # h11 quietly merges lengths that agree, and joins folded lines.
 _AMBIGUOUS = re.compile(
@@ -40,8 +42,8 @@ class _Peer:
 
     def _body(self) -> Body:
         """Most bodies come with their head, and need no iterator."""
-        pieces = []
-        while type(event := self._http.next_event()) is h11.Data:
+        pieces: list[bytes] = []
+        while type(event := self._http.next_event()) is h11.Data and len(pieces) < _CHUNKS_AT_ONCE:
             pieces.append(event.data)
         content = b"".join(pieces)
         if type(event) is h11.EndOfMessage and not event.headers:
@@ -74,6 +76,7 @@ class _Peer:
         await self._stream.write(head)
         end = _END
         async for piece in body:
+            await self._stream.base.share.turn()
             if isinstance(piece, list):
                 end = h11.EndOfMessage(headers=piece) if trailers else _END
             elif piece:
@@ -283,6 +286,7 @@ class Link(_Peer):
     async def _receive(self) -> Response:
         http, has_spoken = self._http, False
         while True:
+            await self._stream.base.share.turn()
             event = http.next_event()
             if event is h11.NEED_DATA:
                 try:

@@ -4,6 +4,7 @@ What cannot be read is not passed on.
 """
 
 import codecs
+import itertools
 import zlib
 from collections.abc import AsyncIterator, Collection, Iterator
 from dataclasses import replace
@@ -26,6 +27,10 @@ _READABLE = ([b"gzip"], [b"x-gzip"], [b"deflate"])
 _ENVELOPED = (b"application/grpc", b"application/connect+")
 _ENVELOPE_BYTES = 5
 _IS_COMPRESSED = 1
+# Messages can be empty, so their number is bounded too. Other sandboxes get turns between pieces.
+_PARTS_IN_A_PIECE = 128
+# zlib copies what follows the end of a member, and a member can be two bytes.
+_INFLATED_AT_ONCE_BYTES = 8 << 10
 
 
 def ask_for_readable(headers: Headers) -> Headers:
@@ -96,6 +101,9 @@ async def _envelopes(chunks: Chunks, needles: Collection[bytes]) -> Chunks:
                 envelope, left = b"", int.from_bytes(envelope[1:])
             if not (left or envelope):
                 cleaned.append(redactor.flush())
+            if len(cleaned) >= _PARTS_IN_A_PIECE:
+                yield b"".join(cleaned)
+                cleaned.clear()
         yield b"".join(cleaned)
     yield redactor.flush()
 
@@ -120,7 +128,9 @@ async def _messages(chunks: Chunks, needles: Collection[bytes]) -> Chunks:
         async for piece in chunks:
             assert isinstance(piece, bytes)
             reader.receive_data(piece)
-            yield b"".join(writer.send(clean(event)) for event in reader.events())
+            frames = (writer.send(clean(event)) for event in reader.events())
+            while cleaned := b"".join(itertools.islice(frames, _PARTS_IN_A_PIECE)):
+                yield cleaned
     except ProtocolError:
         raise ConnectionAbortedError from None
 
@@ -130,8 +140,9 @@ async def _inflate(chunks: Chunks) -> Chunks:
     try:
         async for piece in chunks:
             if isinstance(piece, bytes):
-                for plain in inflater.feed(piece):
-                    yield plain
+                for start in range(0, len(piece), _INFLATED_AT_ONCE_BYTES):
+                    for plain in inflater.feed(piece[start : start + _INFLATED_AT_ONCE_BYTES]):
+                        yield plain
             else:
                 inflater.check_whole()
                 yield piece

@@ -85,9 +85,9 @@ def vet(request: Request, opening: Opening) -> Vetted:
     host, port = _agree(authorities, opening)
 
     path, mark, query = target.partition(b"?")
-    methods = [request.method.decode()]
+    methods = {request.method.decode()}
     for key in _METHOD_OVERRIDES.intersection(notable):
-        methods += (m.strip().decode("latin-1") for v in notable[key] for m in v.split(b","))
+        methods |= {m.strip().decode("latin-1") for v in notable[key] for m in v.split(b",")}
     return Vetted(
         name=opening.name or ("" if host == str(opening.address) else host),
         host=host,

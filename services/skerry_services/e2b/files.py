@@ -15,7 +15,6 @@ from skerry._messages import build
 from skerry._paths import from_wire, to_wire
 from skerry._services import METHODS
 from skerry.errors import ResourceExhaustedError
-from skerry.limits import MAX_PAGE_SIZE
 from skerry.v1 import file_pb2 as pb
 from skerry_services.e2b import limits
 from skerry_services.e2b.upstream import Api
@@ -64,15 +63,20 @@ class Files:
         """Depth first, in the order of the names. No link is followed below the top."""
         found: list[pb.FileInfo] = []
         waiting: list[tuple[pb.FileInfo, int]] = []
+        count = size_bytes = 0
+
+        def check(page: pb.ListFilesResponse) -> None:
+            nonlocal count, size_bytes
+            count, size_bytes = count + len(page.files), size_bytes + page.ByteSize()
+            if count > limits.MAX_LISTED_FILES or size_bytes > limits.MAX_LISTED_BYTES:
+                raise ResourceExhaustedError(
+                    f"there are over {limits.MAX_LISTED_FILES} entries, or they take over "
+                    f"{limits.MAX_LISTED_BYTES >> 20} MiB; list with a smaller depth"
+                )
 
         async def enter(folder: str, levels: int) -> None:
-            room = limits.MAX_LISTED_FILES - len(found) - len(waiting)
-            wanted = self.request("ListFiles", folder, page_size=MAX_PAGE_SIZE)
-            inside = await self.api.pages("ListFiles", wanted, "files", limit=room + 1)
-            if len(inside) > room:
-                raise ResourceExhaustedError(
-                    f"there are over {limits.MAX_LISTED_FILES} entries; list with a smaller depth"
-                )
+            wanted, limit = self.request("ListFiles", folder), limits.MAX_LISTED_FILES + 1 - count
+            inside = await self.api.pages("ListFiles", wanted, "files", limit, check)
             waiting.extend((each, levels - 1) for each in reversed(inside))
 
         await enter(path, depth)

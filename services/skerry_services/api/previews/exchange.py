@@ -139,6 +139,8 @@ class Visitor:
         origin = self._origins.origin(preview.id)
         try:
             while not isinstance(event := guest.next_event(), h11.EndOfMessage):
+                # One read can hold a hundred thousand chunks, and a write need never wait.
+                await asyncio.sleep(0)
                 if isinstance(event, h11.Data):
                     await self._send(event)
                 elif isinstance(event, h11.Response | h11.InformationalResponse):

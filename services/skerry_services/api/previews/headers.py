@@ -136,7 +136,7 @@ def to_visitor(
         if kind in _BEYOND_THE_ORIGIN or (kind == b"set-cookie" and _is_ours(value)):
             continue
         if kind == b"set-cookie":
-            value = re.sub(rb"(?i);\s*domain\s*=[^;]*", b"", value)
+            value = re.sub(rb"(?i);\s*domain\s*=[^;]*", b"", value).rstrip()
         elif kind == b"location":
             value = local.sub(origin.encode(), value)
         headers.append((name, value))

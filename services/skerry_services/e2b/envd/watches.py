@@ -64,18 +64,28 @@ async def create(guest: Guest, asked: Watching) -> Json:
 
 @service.unary("GetWatcherEvents", Watcher)
 async def poll(guest: Guest, asked: Watcher) -> Json:
-    found = await _poll(guest, asked, end=False)
-    changes, has_entries = list(found.events), asked.watcher_id.endswith(_WITH_ENTRIES)
-    while found.has_more and len(changes) < limits.MAX_LISTED_FILES:
-        found = await _poll(guest, asked, end=False)
-        changes += found.events
-    return {"events": [each async for each in _to_events(guest, found.path, changes, has_entries)]}
+    found, has_entries = await _gather(guest, asked), asked.watcher_id.endswith(_WITH_ENTRIES)
+    events = _to_events(guest, found.path, found.events, has_entries)
+    return {"events": [each async for each in events]}
 
 
 @service.unary("RemoveWatcher", Watcher)
 async def remove(guest: Guest, asked: Watcher) -> Json:
     await _poll(guest, asked, end=True)
     return {}
+
+
+async def _gather(guest: Guest, watcher: Watcher) -> pb.Watch:
+    """What does not fit is left for the next poll."""
+    found, size_bytes = pb.Watch(has_more=True), 0
+    while (
+        found.has_more
+        and len(found.events) < limits.MAX_LISTED_FILES
+        and size_bytes < limits.MAX_LISTED_BYTES
+    ):
+        found.MergeFrom(more := await _poll(guest, watcher, end=False))
+        found.has_more, size_bytes = more.has_more, size_bytes + more.ByteSize()
+    return found
 
 
 async def _poll(guest: Guest, watcher: Watcher, *, end: bool) -> pb.Watch:

@@ -105,6 +105,8 @@ async def _pass_on(source: _Socket, sink: _Socket) -> None:
         while (message := await source.receive()).type in kinds:
             data = message.data.encode() if message.type == WSMsgType.TEXT else message.data
             await sink.send_frame(data, message.type)
+            # One read can hold a hundred thousand messages, and a write need never wait.
+            await asyncio.sleep(0)
         if message.type == WSMsgType.CLOSE:
             code, reason = message.data or WSCloseCode.OK, (message.extra or "").encode()
     await sink.close(code=code, message=reason)

@@ -28,6 +28,8 @@ _HOP_BY_HOP = {
     *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"),
     *("proxy-authenticate", "proxy-authorization", "proxy-connection"),
 }
+# What aiohttp reads in a header and will not write: controls, and bytes that are not UTF-8.
+_UNSENDABLE = re.compile("[\0-\x08\n-\x1f\x7f\ud800-\udfff]")
 # A token is what it opens, its kind, its key's id, any details, and a seal.
 _TOKEN_START = r"(?:sbx|vol|prj)-[a-z2-7]{20}\.[a-z]+\.key-[a-z2-7]{20}\.(?:[\w-]+\.)?"
 CREDENTIAL = re.compile(f"(?:skr_|e2b_|{_TOKEN_START})[0-9a-f]{{64}}")
@@ -78,7 +80,7 @@ def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
     named = {each.strip() for each in ",".join(headers.getall("Connection", ())).lower().split(",")}
     dropped = _HOP_BY_HOP | (named - {"content-length", "host"})
     return CIMultiDict(
-        (name, value.encode(errors="surrogateescape").decode(errors="replace"))
+        (name, _UNSENDABLE.sub("\ufffd", value))
         for name, value in headers.items()
         if name.lower() not in dropped
     )
