@@ -37,6 +37,8 @@ _MAX_QUERY_BYTES = 1232
 _MAX_UDP_ANSWER_BYTES = 512
 # Short, so that a guest soon sees a change of policy.
 _TTL_SECONDS = 5
+# dnspython takes cubic time to write a name of many odd labels, so no refusal repeats one.
+_MAX_LABELS = 16
 _IP_PKTINFO = 8
 _PKTINFO = struct.Struct("i4s4s")
 # Sandboxes have no IPv6, and HTTPS records would advertise QUIC and hidden server names.
@@ -80,7 +82,9 @@ class Lookups:
             data = data[end:]
 
     async def _answer(self, wire: bytes, max_bytes: int) -> bytes:
-        """Nothing, for what is not a query."""
+        """Nothing, for what is not a query, or has more than the one question of RFC 9619."""
+        if int.from_bytes(wire[4:6]) > 1:
+            return b""
         with suppress(dns.exception.DNSException):
             query = dns.message.from_wire(wire, question_only=True)
             response = dns.message.make_response(query, recursion_available=True)
@@ -94,6 +98,8 @@ class Lookups:
                     response.answer = [
                         dns.rrset.from_rdata_list(question.name, _TTL_SECONDS, records)
                     ]
+            if response.rcode() in (Rcode.REFUSED, Rcode.NOTIMP):
+                response.question = [q for q in query.question if len(q.name) <= _MAX_LABELS]
             return response.to_wire(max_size=max_bytes, prefer_truncation=True)
         return b""
 

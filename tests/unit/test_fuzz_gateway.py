@@ -339,6 +339,19 @@ async def test_a_hello_that_trickles_in_is_read_once():
     assert [record.kind for record in world.records] == [AuditRecord.KIND_DENY]
 
 
+@pytest.mark.parametrize(
+    ("label", "questions"), [(b"\1\0", 1), (b"\1a", 160)], ids=["alike in hash", "many"]
+)
+async def test_a_lookup_of_an_odd_name_costs_no_more_than_one_of_the_longest(label, questions):
+    async def seconds(label, questions):
+        wire = struct.pack(">6H", 1, 0, questions, 0, 0, 0) + label * 126 + b"\0\0\1\0\1"
+        wire += b"\xc0\x0c\0\1\0\1" * (questions - 1)
+        return sum([(await cost_of(lookups._answer(wire, 512))).seconds for _ in range(10)])
+
+    lookups = Lookups((world := World()).sandbox, world)
+    assert await seconds(label, questions) < 2 * await seconds(b"\1a", 1)
+
+
 async def test_unknown_http2_settings_are_not_kept():
     unknown = (
         frame(SETTINGS, 0, 0, b"".join(struct.pack(">HI", n, 1) for n in range(at, at + 2000)))
