@@ -289,6 +289,12 @@ async def test_a_killed_vmm_is_noticed(machine):
 
 async def test_another_data_plane_adopts_a_running_vm(rig, machine):
     successor = Machines(rig.layout, machine.driver, 0)
+    record = machine.jail.folder / "machine.json"
+    known = record.read_text()
+    record.write_text('{"format": 99}')
+    with pytest.raises(FailedPreconditionError, match=r"machine\.json is from a newer Skerry"):
+        await successor.adopt()
+    record.write_text(known)
     await successor.adopt()
     events = processes.run(successor.get(machine.id), ids.new("prc"), {"shell": COUNT})
     assert b"".join([event.stdout async for event in events]) == b"1\n"
