@@ -106,8 +106,8 @@ class Qemu:
             "virtio-rng-device",
             "virtio-balloon-device,deflate-on-oom=on,free-page-reporting=on",
         ]
-        # The guest finds the last bus first.
-        for position, device in enumerate(reversed(devices)):
+        # The guest finds the last bus first. On QEMU 10 it gets no interrupt from bus 0.
+        for position, device in enumerate(reversed(devices), start=1):
             argv += ["-device", f"{device},bus=virtio-mmio-bus.{position}"]
         return argv
 
