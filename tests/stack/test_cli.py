@@ -1,7 +1,6 @@
 import json
 import os
 import random
-import re
 import signal
 import subprocess
 import sys
@@ -130,14 +129,3 @@ def test_the_examples_run(stack, example):
     run = subprocess.run([sys.executable, example], env=os.environ | stack.env, capture_output=True)
     assert (run.returncode, run.stderr) == (0, b"")
     assert b"42" in run.stdout
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/e2b.md"])
-@pytest.mark.usefixtures("e2b_env")
-def test_the_python_in_the_docs_runs(stack, page):
-    (code,) = re.findall(r"```python\n(.*?)```", (assets.ROOT / page).read_text(), re.DOTALL)
-    run = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | stack.env, capture_output=True
-    )
-    assert (run.returncode, run.stderr) == (0, b"")
-    assert run.stdout.strip() in (b"42", b"stdout b'hello world\\n'")

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import socket
 import subprocess
 from http.client import IncompleteRead
@@ -15,7 +14,7 @@ from websockets.sync.client import connect as open_socket
 
 from tests.support import guest_servers
 from tests.support.assets import ROOT
-from tests.support.stack import SKERRY
+from tests.support.manual import Reader, example
 from tests.support.waiting import eventually
 from tests.support.web import Web, events
 
@@ -70,9 +69,7 @@ def test_create_and_run_each_take_one_curl(stack, web):
 
 
 def test_the_manuals_first_example_works(stack):
-    script = (ROOT / "docs/http.md").read_text().partition("```sh")[2].partition("```")[0]
-    env = os.environ | stack.env | {"PATH": f"{SKERRY.parent}:{os.environ['PATH']}"}
-    printed = subprocess.check_output(["bash", "-ec", script], env=env, cwd=ROOT, text=True)
+    printed = Reader(ROOT, stack.env).runs(example("http.md", "skerry env").text)
     before, readme, after = printed.partition((ROOT / "README.md").read_text())
     assert readme
     assert '"text": "hello\\n"' in before

@@ -1,7 +1,6 @@
 """The reference pages stay true to the code."""
 
 import re
-from pathlib import Path
 
 import pytest
 import typer.main
@@ -11,9 +10,7 @@ from skerry._services import METHODS
 from skerry_common.settings import Settings
 from skerry_gateway import limits as gateway_limits
 from skerry_guest.agent.table import MAX_RUNNING
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+from tests.support.manual import PAGES, ROOT
 
 
 def first_cells(page):
