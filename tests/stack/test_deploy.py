@@ -16,6 +16,7 @@ from skerry_stack import topology
 from tests.support import languages
 from tests.support.assets import ROOT
 from tests.support.kubernetes import open_kubernetes
+from tests.support.manual import Reader, example
 from tests.support.stack import SKERRY
 
 CHART, EXAMPLES = ROOT / "deploy/helm/skerry", ROOT / "deploy/helm/examples"
@@ -122,6 +123,24 @@ def test_kubernetes_takes_the_chart_and_admits_its_pods(kubernetes, example):
         assert {port["targetPort"] for port in each["spec"].get("ports", ())} <= ports
     names = [name for pod in pods for name in check_containers(pod["spec"])]
     assert sorted(names) == sorted([*SERVICES, "node", "leave"])
+
+
+def test_the_manuals_commands_give_the_chart_what_it_refers_to(kubernetes, tmp_path):
+    node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "worker"}}
+    kubernetes.run("kubectl", "create", "--filename=-", stdin=json.dumps(node))
+    filled_in = example("deploy.md", "kubectl taint").changing(" NAME ", " worker ")
+    for namespace, commands in (
+        ("skerry", filled_in.changing("BUCKET/PREFIX", "skerry/objects")),
+        ("default", example("deploy.md", "kind create").without("kind ")),
+    ):
+        (folder := tmp_path / namespace).mkdir()
+        (folder / "deploy").symlink_to(ROOT / "deploy")
+        Reader(folder, kubernetes.env).runs(commands.text)
+        workloads = kubernetes.get(namespace, "deployments,daemonsets")
+        named = r'"(?:secretName|secret\w*Ref": [^}]*"name)": "(.*?)"'
+        needed = set(re.findall(named, json.dumps(workloads)))
+        made = {each["metadata"]["name"] for each in kubernetes.get(namespace, "secrets")}
+        assert {"skerry-cluster", "skerry-database"} <= needed <= made
 
 
 def check_containers(pod):

@@ -16,11 +16,12 @@ from tests.support.waiting import eventually
 class Kubernetes:
     def __init__(self, programs, folder):
         self._programs = programs
-        self._env = {"PATH": os.defpath, "HOME": str(folder), "KUBECONFIG": str(folder / "config")}
+        path = f"{programs}:{os.defpath}"
+        self.env = {"PATH": path, "HOME": str(folder), "KUBECONFIG": str(folder / "config")}
 
     def attempt(self, program, *arguments, stdin=""):
         argv = [self._programs / program, *arguments]
-        return subprocess.run(argv, input=stdin, env=self._env, capture_output=True, text=True)
+        return subprocess.run(argv, input=stdin, env=self.env, capture_output=True, text=True)
 
     def run(self, *argv, stdin=""):
         """A warning counts as a failure."""

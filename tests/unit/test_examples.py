@@ -34,10 +34,6 @@ NOT_RUN = {
         ("deploy.md", "docker compose up"),
         ("browser.md", "docker run"),
     ],
-    "It needs a Kubernetes cluster": [
-        ("deploy.md", "kubectl taint"),
-        ("deploy.md", "kind create"),
-    ],
     "It runs these tests": [
         ("development.md", "scripts/test"),
         ("security.md", "scripts/test"),
