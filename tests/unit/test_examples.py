@@ -37,6 +37,7 @@ NOT_RUN = {
     "It runs these tests": [
         ("development.md", "scripts/test"),
         ("security.md", "scripts/test"),
+        ("security.md", "FUZZ_RUNS"),
     ],
     "It takes minutes, on a machine with no other load": [
         ("performance.md", "skerry bench"),
@@ -126,10 +127,10 @@ def test_commands_parse_and_name_what_exists(example, parse):
             source = (ROOT / f"{arguments[1].replace('.', '/')}.py").read_text()
             flags = [word for word in arguments if word.startswith("--")]
             assert [flag for flag in flags if f'add_argument("{flag}"' not in source] == []
-    paths = r"(?<![\w/])((?:scripts|deploy|tests|docs)/[\w./-]+)(?:::(\w+))?"
+    paths = r"(?<![\w/])((?:scripts|deploy|tests|docs)/[\w.*/-]+)(?:::(\w+))?"
     for path, test in re.findall(paths, example.text):
         # The example makes those itself.
-        assert (ROOT / path).exists() or "/secrets/" in path
+        assert any(ROOT.glob(path)) or "/secrets/" in path
         assert not test or f"def {test}(" in (ROOT / path).read_text()
     variables = {name.lower() for name in re.findall(r"\bSKERRY_(\w+)", example.text)}
     assert variables <= {*settings.Settings.model_fields, "url", "http_url", "api_key"}
