@@ -12,7 +12,7 @@ from tests.support import e2b_hosts
 
 NAME = "code-interpreter-v1"
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")

@@ -38,6 +38,7 @@ NOT_RUN = {
         ("development.md", "scripts/test"),
         ("security.md", "scripts/test"),
         ("security.md", "FUZZ_RUNS"),
+        ("performance.md", "test_soak.py"),
     ],
     "It takes minutes, on a machine with no other load": [
         ("performance.md", "skerry bench"),
