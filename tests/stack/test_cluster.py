@@ -4,13 +4,15 @@ import subprocess
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import cycle
 
 import pytest
+from tenacity import RetryError
 
 from skerry import errors
 from skerry.v1 import sandbox_pb2, sandbox_pb2_grpc
+from skerry_guest.wiring import BUSYBOX
 from tests.support import cluster as clusters
 from tests.support import s3
 from tests.support.counter import Counter
@@ -18,11 +20,14 @@ from tests.support.database import given_database
 from tests.support.waiting import eventually
 
 DRAINED, CUT, LEFT = "worker-1", "worker-2", "worker-3"
-# It starts no program but `sleep`, as starting one is slow under emulation.
+# It starts no program but `sleep`, as starting one is slow under emulation. A checkpoint may come
+# in the middle of a request, and the restored copy then writes the rest to a reset connection.
 CALL_HOME = (
+    "trap '' PIPE;"
     "while sleep 1; do {{ printf 'GET /{0} HTTP/1.1\\r\\nHost: api.test\\r\\n\\r\\n' >&3;"
     " read -r <&3; }} 3<>/dev/tcp/api.test/80; done &>/dev/null &"
 )
+LOOK_AROUND = f"{BUSYBOX} ps; cat /proc/net/tcp; curl -si -m 20 http://api.test/"
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +155,9 @@ def test_it_serves_through_a_drain_a_lost_node_and_the_leaders_death(
         next_round()
 
         # The copy that was cut off fell silent before the other began. Its neighbour did not.
-        eventually(lambda: cluster.nodes[LEFT].ip in callers[restored]())
+        with suppress(RetryError):
+            eventually(lambda: cluster.nodes[LEFT].ip in callers[restored]())
+        assert cluster.nodes[LEFT].ip in callers[restored](), restored.run(LOOK_AROUND).stdout
         count = len(callers[kept]())
         eventually(lambda: len(callers[kept]()) > count + 1)
         assert cut.vmm_pid(restored.id)
