@@ -6,7 +6,6 @@ import pytest
 from tests.support.kvm_host import must, with_env
 
 
-@pytest.mark.timeout(1500)
 async def test_firecracker_passes_the_conformance_suite(kvm_host):
     pytest_there = with_env(
         f"{kvm_host.python} -m pytest tests/conformance -q --timeout=180 -p no:cacheprovider",
@@ -19,6 +18,7 @@ async def test_firecracker_passes_the_conformance_suite(kvm_host):
     assert re.fullmatch(r"\d\d+ passed in .*", output.splitlines()[-1]), output
 
 
+@pytest.mark.long
 async def test_doctor_chooses_firecracker_and_proves_it(on_node):
     output = await on_node("doctor --json 2>/dev/null || true")
     checks = {check["name"]: check for check in json.loads(output)}
