@@ -8,13 +8,10 @@ from tests.support.stack import Stack
 
 # Journeys of the stack tier that take ten times as long here. A mark on one would hold there too.
 LONG_HERE = {
-    "test_a_checkpoint_in_the_middle_of_a_write_a_read_and_a_watch_loses_nothing",
-    "test_a_deadline_suspends_a_busy_sandbox_which_is_then_kept_for_a_time",
     "test_a_policy_is_replaced_while_the_sandbox_runs",
     "test_a_process_keeps_its_count_pid_and_open_file_through_everything",
     "test_a_reader_notices_nothing_but_a_pause",
     "test_many_commands_run_at_once",
-    "test_sizes_can_be_chosen",
     "test_the_secret_is_nowhere_in_the_guests_memory_or_disk",
 }
 

@@ -86,6 +86,7 @@ def test_a_signature_buys_one_file(sandbox, call):
         assert reason(call, name, bought, sandbox=sandbox.id, path=path) == "TOKEN_TOO_NARROW"
 
 
+@pytest.mark.long
 def test_a_deadline_suspends_a_busy_sandbox_which_is_then_kept_for_a_time(stack, call):
     asked = {
         "deadline": {"after": {"seconds": 3600}, "action": "ACTION_SUSPEND_DISK"},

@@ -1,3 +1,7 @@
+import pytest
+
+
+@pytest.mark.long
 def test_an_operator_measures_creates_beside_a_running_stack(stack, tmp_path):
     count = "SELECT count(*) FROM sandboxes"
     recorded, svg = stack.sql(count), tmp_path / "latency.svg"

@@ -7,6 +7,7 @@ from playwright.async_api import async_playwright
 
 
 @pytest.mark.timeout(1200)
+@pytest.mark.long
 async def test_chromium_is_built_on_first_use_and_obeys_a_terminating_rule(stack, debian, internet):
     options = ("--template", "browser", "--allow", "GET api.test/open")
     created = await asyncio.to_thread(stack.skerry, "create", *options)

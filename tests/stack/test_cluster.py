@@ -19,6 +19,8 @@ from tests.support.counter import Counter
 from tests.support.database import given_database
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.long
+
 DRAINED, CUT, LEFT = "worker-1", "worker-2", "worker-3"
 # It starts no program but `sleep`, as starting one is slow under emulation. A checkpoint may come
 # in the middle of a request, and the restored copy then writes the rest to a reset connection.

@@ -1,10 +1,13 @@
 """A container engine inside a sandbox."""
 
+import pytest
+
 from tests.support.internet import ELSEWHERE
 
 BUSYBOX = "/.skerry/usr/bin/busybox"
 
 
+@pytest.mark.long
 def test_a_container_runs_and_obeys_the_sandboxs_policy(stack, debian, internet):
     with stack.client.create(allow="api.test") as box:
         box.files.upload(debian / "unpacked/usr", "/usr")

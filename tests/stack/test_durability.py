@@ -54,9 +54,20 @@ CRASHES = [
     *((service, "fork") for service in ("api", "controller", "dataplane")),
     *((service, "rollback") for service in ("api", "network", "gateway")),
 ]
+# One for each verb. The rest are left to the long run.
+SAMPLE = {
+    ("postgres", "checkpoint"),
+    ("controller", "suspend"),
+    ("vm", "resume"),
+    ("volume", "rollback"),
+    ("dataplane", "fork"),
+}
 
 
-@pytest.mark.parametrize(("service", "verb"), CRASHES)
+@pytest.mark.parametrize(
+    ("service", "verb"),
+    [pytest.param(*each, marks=() if each in SAMPLE else pytest.mark.long) for each in CRASHES],
+)
 def test_a_service_is_killed_in_the_middle(stack, box, counter, service, verb):
     """The moment is drawn from the time that the same operation has just taken."""
     checkpoint = box.checkpoint() if verb == "rollback" else None
@@ -174,6 +185,7 @@ def test_a_damaged_object_is_named_and_never_restored(stack, box, counter, part,
     counter.step(box)
 
 
+@pytest.mark.long
 def test_an_incompatible_host_is_named_and_the_files_are_not_stranded(stack):
     with stack.client.create() as box:
         counter = Counter.start(box)
@@ -197,6 +209,7 @@ def test_a_restore_that_fails_leaves_the_sandbox_suspended(stack, box, counter):
     counter.step(box)
 
 
+@pytest.mark.long
 def test_only_changes_are_stored_and_a_long_history_stays_shallow_and_whole(stack, box, counter):
     box.run("head -c 20M /dev/urandom >/root/large")
     assert box.checkpoint().stored_bytes > 20 << 20
@@ -232,6 +245,7 @@ def mounted(image, folder):
         eventually(lambda: not subprocess.check_output(["losetup", "--associated", image]))
 
 
+@pytest.mark.long
 def test_a_power_cut_and_the_loss_of_the_old_guest_strand_nothing(new_stack, tmp_path):
     """The home is on a disk of its own, which is told to drop whatever it has not written."""
     disk, home = tmp_path / "disk", tmp_path / "home"

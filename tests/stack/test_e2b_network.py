@@ -131,6 +131,7 @@ def test_a_public_port_carries_requests_streams_and_websockets(stack, http, e2b_
     assert "was not found" in http.get("/").json()["message"]
 
 
+@pytest.mark.long
 def test_a_private_port_needs_its_own_token_and_has_the_options_asked_for(stack, http, internet):
     network = {
         "allow_public_traffic": False,

@@ -57,6 +57,7 @@ def test_a_sandbox_has_e2bs_defaults_and_a_timeout_that_moves(stack):
     assert not box.kill()
 
 
+@pytest.mark.long
 def test_a_paused_sandbox_sleeps_until_it_is_asked_for_and_lists_say_so():
     def listed(order=None, **query):
         pages, found = Sandbox.list(SandboxQuery(**query), limit=1, order=order), []

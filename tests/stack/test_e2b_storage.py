@@ -15,6 +15,7 @@ def without_their_templates(stack, e2b_env):
     stack.forget_builds()
 
 
+@pytest.mark.long
 def test_a_template_is_built_with_logs_tagged_built_upon_and_deleted(tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/index.html").write_text("served")
@@ -84,6 +85,7 @@ def serving_registry(internet, tmp_path):
 
 
 @pytest.mark.usefixtures("registry")
+@pytest.mark.long
 def test_an_image_gets_the_account_user_and_keeps_its_path(tmp_path):
     tools = {f"bin/{name}": "busybox" for name in ("chown", "mkdir", "chmod", "grep", "find")}
     # Busybox stands in for bash, which is all that the SDK asks of it here.

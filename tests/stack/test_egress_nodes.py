@@ -18,6 +18,8 @@ from tests.support.search import memory_holds
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.long
+
 NEAR_ONLY = "only-for-the-near-node"
 
 

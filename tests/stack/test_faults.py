@@ -108,6 +108,7 @@ def test_deleting_a_sandbox_ends_its_commands_with_an_error(stack):
         process.communicate()
 
 
+@pytest.mark.long
 def test_a_delete_during_a_create_wins(stack):
     with ThreadPoolExecutor() as pool:
         labels = {"fate": "doomed"}
@@ -119,6 +120,7 @@ def test_a_delete_during_a_create_wins(stack):
             creating.result()
 
 
+@pytest.mark.long
 async def test_a_cancelled_create_leaves_no_sandbox(stack):
     async with stack.async_client() as client:
         labels = {"fate": "cancelled"}

@@ -139,6 +139,7 @@ async def test_callers_may_leave_in_the_middle_of_any_stream(stack, sandbox, tmp
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.long
 def test_a_checkpoint_in_the_middle_of_a_write_a_read_and_a_watch_loses_nothing(sandbox):
     files = sandbox.files
     files.mkdir("/tmp/cut")

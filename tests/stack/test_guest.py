@@ -51,6 +51,7 @@ def test_a_create_is_a_restore_with_an_identity_of_its_own(stack, sandbox):
     assert ours[2] == theirs[2] != ""
 
 
+@pytest.mark.long
 def test_sizes_can_be_chosen(stack):
     with stack.client.create(vcpus=2, memory_mib=384, disk_mib=2000) as sandbox:
         line = "nproc; free -m | awk '/Mem/ {print $2}'; df -m --output=size / | tail -1"

@@ -61,6 +61,7 @@ FLOODS = {
 
 
 @pytest.mark.parametrize("flood", FLOODS)
+@pytest.mark.long
 def test_a_flood_can_be_stopped_by_its_owner(rogue, neighbour_works, flood):
     process = rogue.start(f"while :; do {FLOODS[flood]}; printf .; done 2>/dev/null")
     assert len(list(itertools.islice(process.output(), 2))) == 2

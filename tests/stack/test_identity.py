@@ -26,6 +26,8 @@ from tests.support.internet import Authority
 from tests.support.stack import SKERRY, Stack
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.long
+
 LIFETIME_SECONDS = 15
 PRIVATE = Authority("A company's own")
 

@@ -17,6 +17,8 @@ from tests.support.registry import (
     write_layout,
 )
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def registry(stack, internet, tmp_path_factory):

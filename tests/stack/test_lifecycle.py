@@ -112,6 +112,7 @@ def test_a_suspend_does_not_make_a_waiting_caller_kill_its_command(box):
     assert box.run("kill -0 $(</run/pid)").exit_code == 0
 
 
+@pytest.mark.long
 def test_a_rollback_keeps_other_checkpoints_and_todays_policy(stack, box):
     counter, states = Counter.start(box), {}
     for name in ("one", "two", "three"):
@@ -129,6 +130,7 @@ def test_a_rollback_keeps_other_checkpoints_and_todays_policy(stack, box):
     assert "has no checkpoint 'two'" in stack.complaint("rollback", box.id, "two")
 
 
+@pytest.mark.long
 def test_a_checkpoint_outlives_its_sandbox_and_a_child_outlives_both(stack):
     stack.forget_builds()
     with stack.client.create(env={"KEPT": "yes"}, allow="api.test") as parent:
@@ -146,6 +148,7 @@ def test_a_checkpoint_outlives_its_sandbox_and_a_child_outlives_both(stack):
     eventually(lambda: not (stack.snapshots() or stack.objects("snp-*")))
 
 
+@pytest.mark.long
 def test_a_disk_checkpoint_has_an_unsynced_file_and_boots_in_a_new_shape(stack, box):
     counter = Counter.start(box)
     checkpoint = stack.json("checkpoint", box.id, "--disk-only")
@@ -156,6 +159,7 @@ def test_a_disk_checkpoint_has_an_unsynced_file_and_boots_in_a_new_shape(stack, 
         assert booted.run("hostname").stdout.strip() == booted.id
 
 
+@pytest.mark.long
 def test_a_failed_sandbox_is_not_stranded(stack, box):
     counter = Counter.start(box)
     checkpoint, then = box.checkpoint(), counter.copy()
@@ -174,6 +178,7 @@ def test_a_failed_sandbox_is_not_stranded(stack, box):
     then.step(box)
 
 
+@pytest.mark.long
 def test_a_fork_has_the_policy_its_own_audit_trail_and_own_secrets_only_by_request(
     stack, box, internet
 ):
@@ -198,6 +203,7 @@ def test_a_fork_has_the_policy_its_own_audit_trail_and_own_secrets_only_by_reque
     assert sent_by(box) == "Bearer the-parents"
 
 
+@pytest.mark.long
 def test_a_fork_that_does_not_fit_makes_nothing(stack, box):
     before = stack.ok("ls", "-q")
     assert "count cannot be 101" in stack.complaint("fork", box.id, "-n", "101")
@@ -242,6 +248,7 @@ def test_a_repeated_request_is_carried_out_once(stack, box):
         assert "use a new one" in api.PauseSandbox.future(other, metadata=stack.metadata).details()
 
 
+@pytest.mark.long
 def test_an_idle_sandbox_pauses_then_suspends_then_goes_though_it_is_polled(stack):
     id = stack.ok("create", "--pause-after", "1s", "--idle-timeout", "3s").strip()
     box = stack.client.get(id)
@@ -271,6 +278,7 @@ def test_a_detached_process_counts_only_if_asked_and_a_lifetime_ends_even_that(s
         eventually(lambda: counted.id not in stack.ok("ls", "-q"))
 
 
+@pytest.mark.long
 def test_a_schedule_keeps_the_latest_and_skips_when_nothing_changed(stack, box):
     def taken(disk_only):
         found = stack.client.checkpoints.list(sandbox=box.id)
@@ -297,6 +305,7 @@ def test_a_schedule_keeps_the_latest_and_skips_when_nothing_changed(stack, box):
     assert (len(taken(False)), stack.client.checkpoints.get("own")) == (1, own)
 
 
+@pytest.mark.long
 def test_random_operations_agree_with_a_model(stack):
     """Whatever is done, each sandbox counts on from where the model says, or refuses as it says."""
     chance, first = random.Random(4), stack.client.create()

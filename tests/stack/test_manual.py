@@ -57,6 +57,7 @@ def test_the_first_commands_and_programs(reader):
     assert reader.runs_python(example("api.md", "GREETING")) == "stdout b'hello world\\n'\n"
 
 
+@pytest.mark.long
 def test_the_readmes_sandbox_that_stays(reader, tenant):
     _, git, _, forks, *_ = reader.types(example("README.md", "--name work"))
     assert git.startswith("git version")
@@ -103,6 +104,7 @@ def test_volumes(reader, tenant):
     assert tenant.member.volumes.get("results").size_mib == 1024
 
 
+@pytest.mark.long
 def test_secrets_and_audit(reader, tenant, github):
     for commands in (example("README.md", "token.txt"), example("egress.md", "token.txt")):
         assert reader.types(commands)[1] == "hello from api.github.com\n"
@@ -126,6 +128,7 @@ def test_files(reader, demo):
     reader.runs_python(example("files.md", "files.watch"))
 
 
+@pytest.mark.long
 def test_processes(reader, demo):
     def has_logged_a_request(screen):
         demo.run("curl -s localhost:8000")
@@ -139,6 +142,7 @@ def test_processes(reader, demo):
     assert printed == "0 stdout b'built\\n'\n0\n"
 
 
+@pytest.mark.long
 def test_ports(reader, demo):
     demo.start("python3 -m http.server 8000 & python3 -m http.server 3000")
     eventually(lambda: demo.run("curl -s localhost:8000 && curl -s localhost:3000").exit_code == 0)

@@ -21,6 +21,8 @@ from tests.support.database import given_database
 from tests.support.stack import SKERRY, Stack
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def installed():

@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import AsyncExitStack
 
+import pytest
+
 from benchmarks.simulated_hosts import POOLED, Host, describe
 from skerry import Idle, errors
 from skerry.internal.v1.common_pb2 import DISK_PRESSURE_FULL, DISK_PRESSURE_LOW
@@ -12,6 +14,7 @@ from tests.support import world
 from tests.support.waiting import eventually
 
 
+@pytest.mark.long
 async def test_what_hosts_report_decides_where_a_sandbox_goes(new_stack):
     stack = new_stack(controller_listen=world.free_address())
     stack.ok("up", "--detach", "--no-node")

@@ -14,6 +14,8 @@ from tests.support.stack import Stack
 from tests.support.tenants import Tenant
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def node(stack, tmp_path_factory):

@@ -130,6 +130,7 @@ def test_a_bad_create_is_refused_by_name_and_leaves_nothing(stack, options, kind
     assert ([sandbox.id for sandbox in stack.client.list()], stack.sandbox_traces()) == before
 
 
+@pytest.mark.long
 def test_a_new_shape_boots_once_and_is_restored_from_then_on(stack):
     built = []
     for disk_mib in (8192, 20_000):

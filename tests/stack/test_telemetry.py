@@ -27,6 +27,8 @@ from tests.support.stack import Stack
 from tests.support.waiting import eventually
 from tests.support.web import Web
 
+pytestmark = pytest.mark.long
+
 PHASES = {
     "authenticate": "api",
     "audit": "api",

@@ -201,6 +201,7 @@ def test_a_rebuild_repeats_only_what_has_changed_and_tags_move(stack, web, build
     assert templates.get("web") == web
 
 
+@pytest.mark.long
 def test_where_its_memory_cannot_be_loaded_it_boots_and_starts_its_server(stack, web):
     its_own = f"WHERE id = (SELECT snapshot_id FROM templates WHERE id = '{web.id}')"
     stack.sql(f"UPDATE snapshots SET fingerprint = 'old ' || fingerprint {its_own}")
@@ -211,6 +212,7 @@ def test_where_its_memory_cannot_be_loaded_it_boots_and_starts_its_server(stack,
         stack.sql(f"UPDATE snapshots SET fingerprint = substr(fingerprint, 5) {its_own}")
 
 
+@pytest.mark.long
 def test_a_template_on_a_template_in_another_size(stack, web):
     script = "#!/bin/sh\necho $GREETING again >built"
     dockerfile = f"FROM web\nRUN <<END\n{script}\nEND\n"

@@ -48,6 +48,7 @@ def test_it_is_durable_in_the_store_is_sized_and_only_changes_are_added(stack, v
     assert read(stack, "md5sum </data/file") == first.stdout.decode()
 
 
+@pytest.mark.long
 def test_there_is_one_writer_or_many_readers(stack, volume):
     def create(text):
         try:
@@ -77,6 +78,7 @@ def test_there_is_one_writer_or_many_readers(stack, volume):
     assert read(stack) == "mine\n"
 
 
+@pytest.mark.long
 def test_forks_get_clones_and_a_rollback_rewinds_only_when_told(stack, volume):
     with stack.client.create(volumes="Data:/data") as parent:
         parent.run("echo first >/data/file")
@@ -101,6 +103,7 @@ def test_forks_get_clones_and_a_rollback_rewinds_only_when_told(stack, volume):
     stack.client.checkpoints.delete(checkpoint)
 
 
+@pytest.mark.long
 def test_nothing_is_lost_to_a_dead_vm_or_a_store_that_is_down(stack, volume):
     def kill():
         os.kill(stack.vmm_pid(writer.id), signal.SIGKILL)
@@ -134,6 +137,7 @@ def test_a_writer_that_cannot_be_deleted_can_be_given_up(stack, volume):
     assert read(stack) == "kept\n"
 
 
+@pytest.mark.long
 def test_a_damaged_volume_is_named_and_does_not_stop_a_reboot(stack, volume):
     with stack.client.create(volumes="Data:/data") as box:
         box.run("umount /data && head -c 1M /dev/zero >/dev/vdc")

@@ -177,6 +177,7 @@ def test_a_restart_keeps_claimed_slots_and_leaks_no_others(stack, service):
         assert phases(stack, sandbox) == {"claim"}
 
 
+@pytest.mark.long
 def test_a_templates_pool_follows_its_tag_and_goes_with_it(stack):
     def build(word):
         dockerfile = f"FROM base\nRUN echo {word} >/version\n"

@@ -56,7 +56,11 @@ def serving(folder, bucket):
         "dir": folder,
         "s3.config": folder / "s3.json",
         "s3.port": s3.env["AWS_ENDPOINT"].rpartition(":")[2],
-        "s3.port.grpc": world.free_address().rpartition(":")[2],
+        # Each also names a socket in /tmp, which another world's server would otherwise take over.
+        **{
+            f"{part}.port.grpc": world.free_address().rpartition(":")[2]
+            for part in ("master", "volume", "filer", "s3")
+        },
         "s3.port.iceberg": 0,
         "s3.localSocket": folder / "s3.sock",
         "filer.localSocket": folder / "filer.sock",
