@@ -79,6 +79,8 @@ def test_a_context_has_its_own_state_folder_and_language(box):
     assert context.id in [each.id for each in box.list_code_contexts()]
     box.run_code("const n: number = 6", context=context)
     assert box.run_code("`${n * 7} ${Deno.cwd()}`", context=context).text == "42 /tmp"
+    counted = box.run_code("for (let i = 0; i < 200; i++) console.log(i); n", context=context)
+    assert ("".join(counted.logs.stdout).split(), counted.text) == ([*map(str, range(200))], "6")
     box.restart_code_context(context)
     assert box.run_code("n", context=context).error.name == "ReferenceError"
     assert "died" in box.run_code("Deno.kill(Deno.pid, 'SIGKILL')", context=context).error.value

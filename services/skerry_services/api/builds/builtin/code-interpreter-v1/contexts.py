@@ -8,6 +8,7 @@ import shlex
 import uuid
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,9 @@ _(); del _
 """
 # Or every sandbox from the template would draw the same numbers.
 _RESEED = "__import__('random').seed(); __import__('numpy').random.seed()"
+# Deno says that it is idle while output is still in its queue, so a mark is sent through that.
+_END_OF_OUTPUT = "end_of_output"
+_MARK_THE_END = f"await Deno.jupyter.broadcast({json.dumps(_END_OF_OUTPUT)}, {{}})"
 # By kernel: the code that sets a variable, and that which removes one.
 _VARIABLES: dict[str, tuple[Callable[[str, str], str], Callable[[str], str]]] = {
     "python": (
@@ -152,9 +156,8 @@ class Context:
         manager, client = self._manager, self._client
         if manager is None:
             raise ContextError("the context was restarted or removed")
-        id = client.execute(
-            code, silent=silent, store_history=not silent, allow_stdin=False, stop_on_error=False
-        )
+        execute = partial(client.execute, allow_stdin=False, stop_on_error=False)
+        id, marking = execute(code, silent=silent, store_history=not silent), ""
         is_done = False
         try:
             while not is_done:
@@ -177,9 +180,17 @@ class Context:
                     raise ContextError(
                         "the kernel died, and its state is lost; it may have run out of memory"
                     ) from None
-                if message["parent_header"].get("msg_id") == id:
+                parent, kind = message["parent_header"].get("msg_id"), message["msg_type"]
+                if parent == id:
                     is_done = message["content"].get("execution_state") == "idle"
+                    if is_done and self._kernel == "javascript" and not silent:
+                        is_done, marking = False, execute(_MARK_THE_END, silent=True)
                     yield message
+                elif marking and parent == marking:
+                    # What was still in the queue is said to be of the newest request.
+                    is_done = kind in (_END_OF_OUTPUT, "error")
+                    if not is_done and kind != "execute_input":
+                        yield message
             while await client.shell_channel.msg_ready():
                 await client.get_shell_msg()
         finally:
