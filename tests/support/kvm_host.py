@@ -148,6 +148,8 @@ def _make_data_disk(image, folder, cached):
         shutil.copy(assets.ROOT / "pyproject.toml", mount / "checkout")
         ignored = shutil.ignore_patterns("__pycache__")
         shutil.copytree(assets.ROOT / "tests", mount / "checkout/tests", ignore=ignored)
+        # A mount namespace that was made meanwhile keeps it, and `umount` then writes nothing.
+        subprocess.run(["mount", "-o", "remount,ro", mount], check=True)
     finally:
         subprocess.run(["umount", mount], check=True)
     return image
