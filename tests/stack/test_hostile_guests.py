@@ -45,6 +45,8 @@ def rogue(stack, neighbour_works):
         yield rogue
         neighbour_works()
         grown_mib = {name: (stack.resident_kib(name) - sizes[name]) >> 10 for name in SERVICES}
+        # Any snapshot's packs pass through the controller, which keeps their buffers for a while.
+        assert grown_mib.pop("controller") < 128
         assert max(grown_mib.values()) < 48, grown_mib
     assert log_bytes() - logged < 8 << 10
     eventually(lambda: (pids(), stack.sandbox_traces()) == before)
