@@ -2,15 +2,13 @@
 
 import json
 from contextlib import suppress
-from dataclasses import asdict
-from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 
 from skerry import AuditRecord, Client, SkerryError
 from skerry.cli import options
-from skerry.cli.output import complain, print_json
+from skerry.cli.output import complain, describe_time, print_log
 from skerry.errors import printable
 
 _MAX_EXPLAINED = 10
@@ -20,7 +18,7 @@ app = typer.Typer()
 
 @app.command()
 def audit(
-    sandbox: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only this one's.")] = None,
+    sandbox: options.OnlySandbox = None,
     kinds: Annotated[
         list[str] | None, typer.Option("--kind", "-k", help="Such as call, deny or secret_use.")
     ] = None,
@@ -31,8 +29,8 @@ def audit(
     since: Annotated[
         str | None, typer.Option(metavar="WHEN", help="Such as 2h ago, or 2026-03-01 in UTC.")
     ] = None,
-    limit: Annotated[int, typer.Option("--limit", "-n", help="How many, or 0 for all.")] = 100,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on with new ones.")] = False,
+    limit: options.Limit = 100,
+    follow: options.Follow = False,
     as_json: options.Json = False,
 ) -> None:
     """Show what was done with keys and secrets, and what sandboxes reached or were refused."""
@@ -46,17 +44,9 @@ def audit(
         "project": project,
         "since": options.parse_when("--since", since),
     }
-    records = log.list(**wanted, limit=limit)
-    if as_json and not follow:
-        print_json([asdict(record) for record in records])
-        return
-    show = _as_json_line if as_json else describe
-    for record in records:
-        print(show(record), flush=follow)
-    if follow:
-        with suppress(KeyboardInterrupt):
-            for record in log.follow(**wanted, after=records[-1].sequence if records else 0):
-                print(show(record), flush=True)
+    past = log.list(**wanted, limit=limit)
+    coming = log.follow(**wanted, after=past[-1].sequence if past else 0) if follow else None
+    print_log(past, coming, describe, as_json=as_json)
 
 
 def describe(record: AuditRecord) -> str:
@@ -65,7 +55,7 @@ def describe(record: AuditRecord) -> str:
     chosen = (record.method, f"{target}{record.path}")
     named = {name: getattr(record, name) for name in ("secret", "rule", "key", "outcome")}
     words = (
-        f"{record.time.astimezone():%Y-%m-%d %H:%M:%S}",
+        describe_time(record.time),
         f"{record.kind:<13}",
         record.sandbox,
         record.protocol,
@@ -89,7 +79,3 @@ def explain_refusals(sandbox_id: str) -> None:
             complain(f"refused {host}{port}: {record.detail}{advice}")
         if len(refused) > _MAX_EXPLAINED:
             complain(f"more were refused; see `skerry audit {sandbox_id} --kind deny`")
-
-
-def _as_json_line(record: AuditRecord) -> str:
-    return json.dumps(asdict(record), default=datetime.isoformat)

@@ -44,10 +44,7 @@ def create(
 
 
 @app.command()
-def ls(
-    sandbox: Annotated[str | None, typer.Argument(metavar="[ID]", help="Only this one's.")] = None,
-    as_json: options.Json = False,
-) -> None:
+def ls(sandbox: options.OnlySandbox = None, as_json: options.Json = False) -> None:
     """List checkpoints, newest first."""
     found = Client().checkpoints.list(sandbox=sandbox)
     if as_json:

@@ -9,7 +9,7 @@ import typer
 
 from skerry import Client
 from skerry.cli import options, secrets
-from skerry.cli.output import print_json, print_table
+from skerry.cli.output import describe_time, print_json, print_table
 
 app = typer.Typer(no_args_is_help=True, help="The secrets that a control side's replicas share.")
 token_app = typer.Typer()
@@ -94,7 +94,7 @@ def ls(as_json: options.Json = False) -> None:
     rows = (
         (
             *(each.id, each.node or "any", "yes" if each.reusable else "no", each.use_count),
-            f"{each.expire_time.astimezone():%Y-%m-%d %H:%M:%S}",
+            describe_time(each.expire_time),
         )
         for each in found
     )

@@ -21,6 +21,9 @@ _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _NUMBER = r"([0-9]{1,12}(?:\.[0-9]{1,9})?|\.[0-9]{1,9})"
 
 SandboxName = Annotated[str, Argument(metavar="ID", help="A sandbox's id or name.")]
+OnlySandbox = Annotated[str | None, Argument(metavar="[ID]", help="Only this one's.")]
+Limit = Annotated[int, Option("--limit", "-n", help="How many, or 0 for all.")]
+Follow = Annotated[bool, Option("--follow", "-f", help="Go on with new ones.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Project = Annotated[
     str | None, Option("--project", "-p", metavar="[ORG/]NAME", help="A project, or its id.")

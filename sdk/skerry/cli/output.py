@@ -2,8 +2,11 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from datetime import datetime
+from typing import Any
 
 from skerry.errors import printable
 
@@ -28,6 +31,26 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         )
 
 
+def print_log(
+    past: Iterable[Any],
+    coming: Iterable[Any] | None,
+    describe: Callable[[Any], str],
+    *,
+    as_json: bool,
+) -> None:
+    """Follows `coming`, if given, until Ctrl-C. JSON is then one object a line, and not a list."""
+    if as_json and coming is None:
+        print_json([asdict(entry) for entry in past])
+        return
+    show = _as_json_line if as_json else describe
+    for entry in past:
+        print(show(entry), flush=coming is not None)
+    if coming is not None:
+        with suppress(KeyboardInterrupt):
+            for entry in coming:
+                print(show(entry), flush=True)
+
+
 def describe_vmm(vmm: str) -> str:
     return f"qemu ({EMULATION_NOTE})" if vmm == "qemu" else vmm
 
@@ -47,3 +70,7 @@ def describe_seconds(seconds: float) -> str:
 
 def describe_time(time: datetime) -> str:
     return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def _as_json_line(entry: Any) -> str:
+    return json.dumps(asdict(entry), default=datetime.isoformat)

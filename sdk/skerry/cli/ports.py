@@ -11,7 +11,7 @@ import typer
 
 from skerry import Client
 from skerry.cli import options
-from skerry.cli.output import complain, print_json, print_table
+from skerry.cli.output import complain, describe_time, print_json, print_table
 from skerry.errors import InvalidArgumentError, quoted
 
 app = typer.Typer()
@@ -61,7 +61,7 @@ def preview(
         print_json([asdict(each) for each in ports.previews()])
     elif port is None:
         rows = (
-            (each.id, each.port, f"{each.expire_time.astimezone():%Y-%m-%d %H:%M:%S}", each.origin)
+            (each.id, each.port, describe_time(each.expire_time), each.origin)
             for each in ports.previews()
         )
         print_table([("ID", "PORT", "EXPIRES", "ORIGIN"), *rows])

@@ -11,7 +11,7 @@ import typer
 
 from skerry import Client, Process, ProcessInfo, SkerryError
 from skerry.cli import options, streams, terminal
-from skerry.cli.output import complain, print_json, print_table
+from skerry.cli.output import complain, describe_time, print_json, print_table
 from skerry.errors import InvalidArgumentError, quoted
 
 # In the order of their numbers in the guest, which are not those of every client's system.
@@ -48,7 +48,7 @@ def ps(
     rows = (
         (
             *(each.id, each.name, each.pid, each.user, _state(each)),
-            f"{each.start_time.astimezone():%Y-%m-%d %H:%M:%S}",
+            describe_time(each.start_time),
             shlex.join(each.argv),
         )
         for each in found

@@ -12,6 +12,7 @@ from skerry.cli.output import (
     complain,
     describe_seconds,
     describe_size,
+    describe_time,
     describe_vmm,
     print_json,
     print_table,
@@ -143,7 +144,7 @@ def _describe(info: SandboxInfo) -> dict[str, object]:
         },
         "node": info.node,
         "vmm": describe_vmm(info.vmm),
-        "created": f"{info.create_time.astimezone():%Y-%m-%d %H:%M:%S}",
+        "created": describe_time(info.create_time),
     }
 
 

@@ -4,7 +4,6 @@ import hashlib
 import re
 import sys
 from dataclasses import asdict
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +12,7 @@ from typer import Argument, Option
 
 from skerry import Client
 from skerry.cli import options
-from skerry.cli.output import describe_size, print_json, print_table
+from skerry.cli.output import describe_size, describe_time, print_json, print_table
 from skerry.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from skerry.templates import Template, local_image
 
@@ -113,7 +112,7 @@ def ls(name: _Only = None, as_json: options.Json = False) -> None:
         print_json([asdict(each) for each in found])
         return
     rows = (
-        (each.id, each.name, ", ".join(each.tags), each.source, _local(each.create_time))
+        (each.id, each.name, ", ".join(each.tags), each.source, describe_time(each.create_time))
         for each in found
     )
     print_table([("ID", "NAME", "TAGS", "FROM", "CREATED"), *rows])
@@ -133,7 +132,7 @@ def get(template: _Version, as_json: options.Json = False) -> None:
             *(("env", f"{name}={value}") for name, value in found.env.items()),
             *(("start", found.start), ("ready", found.ready), ("vcpus", found.vcpus)),
             *(("memory", describe_size(found.memory_mib)), ("disk", describe_size(found.disk_mib))),
-            *(("build", found.build), ("created", _local(found.create_time))),
+            *(("build", found.build), ("created", describe_time(found.create_time))),
         ]
     )
 
@@ -152,7 +151,13 @@ def builds(name: _Only = None, as_json: options.Json = False) -> None:
         print_json([asdict(each) for each in found])
         return
     rows = (
-        (each.id, each.name, each.state, _local(each.create_time), each.template or each.failure)
+        (
+            each.id,
+            each.name,
+            each.state,
+            describe_time(each.create_time),
+            each.template or each.failure,
+        )
         for each in found
     )
     print_table([("ID", "NAME", "STATE", "BEGUN", "OUTCOME"), *rows])
@@ -217,7 +222,3 @@ def _password() -> str:
     if sys.stdin.isatty():
         return str(typer.prompt("Password", hide_input=True, err=True))
     return sys.stdin.readline().rstrip("\r\n")
-
-
-def _local(time: datetime) -> str:
-    return f"{time.astimezone():%Y-%m-%d %H:%M:%S}"

@@ -7,7 +7,7 @@ import typer
 
 from skerry import Client, Volume
 from skerry.cli import options
-from skerry.cli.output import describe_size, print_json, print_table
+from skerry.cli.output import describe_size, describe_time, print_json, print_table
 
 app = typer.Typer(no_args_is_help=True, help="Disks that outlive sandboxes.")
 
@@ -68,5 +68,5 @@ def _describe(volume: Volume) -> list[str]:
     return [
         *(volume.id, volume.name, describe_size(volume.size_mib)),
         *(volume.writer, " ".join(volume.readers)),
-        f"{volume.update_time.astimezone():%Y-%m-%d %H:%M:%S}",
+        describe_time(volume.update_time),
     ]
