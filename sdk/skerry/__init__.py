@@ -4,7 +4,8 @@
         print(sandbox.run("python3 -c 'print(6 * 7)'").stdout)
 
 `AsyncClient` has the same methods. The logic is written once, as coroutines, in one module for
-each noun. `blocking` derives the rest from it.
+each noun. The blocking class is derived from that in the same module, or for `Client` and `Sandbox`
+in `blocking`.
 """
 
 from skerry.audit import AuditRecord

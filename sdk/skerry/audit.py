@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import Self
 
 from skerry import errors
+from skerry._deriving import blocking, iterating
 from skerry._messages import as_list, build, enum_name, enum_number
 from skerry._transport import Transport
 from skerry.v1 import audit_pb2
@@ -93,6 +94,14 @@ class AsyncAudit:
                         yield AuditRecord.from_message(record)
             except errors.UnavailableError:
                 continue
+
+
+class Audit:
+    def __init__(self, inner: AsyncAudit) -> None:
+        self._inner = inner
+
+    list = blocking(AsyncAudit.list)
+    follow = iterating(AsyncAudit.follow)
 
 
 def _filter(

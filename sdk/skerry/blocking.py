@@ -1,13 +1,13 @@
-"""The blocking API, derived from the async one: same arguments, same documentation, same logic."""
+"""The blocking client and sandbox: the async ones' arguments, documentation and logic."""
 
 import builtins
 from pathlib import Path
 from typing import Self
 
-from skerry._deriving import blocking, iterating, wrapped
+from skerry._deriving import blocking, wrapped
 from skerry._transport import BlockingTransport
-from skerry.audit import AsyncAudit
-from skerry.checkpoints import AsyncCheckpoints
+from skerry.audit import Audit
+from skerry.checkpoints import Checkpoints
 from skerry.client import AsyncClient
 from skerry.cluster import Cluster
 from skerry.events import Events
@@ -20,7 +20,7 @@ from skerry.process import Process
 from skerry.processes import Processes
 from skerry.projects import Projects
 from skerry.sandbox import AsyncSandbox, SandboxInfo
-from skerry.secrets import AsyncSecrets
+from skerry.secrets import Secrets
 from skerry.templates import Templates
 from skerry.volumes import Volumes
 
@@ -69,33 +69,6 @@ class Sandbox:
 
     def __exit__(self, *_: object) -> None:
         self.delete()
-
-
-class Secrets:
-    def __init__(self, inner: AsyncSecrets) -> None:
-        self._inner = inner
-
-    set = blocking(AsyncSecrets.set)
-    get = blocking(AsyncSecrets.get)
-    list = blocking(AsyncSecrets.list)
-    delete = blocking(AsyncSecrets.delete)
-
-
-class Audit:
-    def __init__(self, inner: AsyncAudit) -> None:
-        self._inner = inner
-
-    list = blocking(AsyncAudit.list)
-    follow = iterating(AsyncAudit.follow)
-
-
-class Checkpoints:
-    def __init__(self, inner: AsyncCheckpoints) -> None:
-        self._inner = inner
-
-    get = blocking(AsyncCheckpoints.get)
-    list = blocking(AsyncCheckpoints.list)
-    delete = blocking(AsyncCheckpoints.delete)
 
 
 class _NeverSuspendingClient(AsyncClient):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Self
 
+from skerry._deriving import blocking
 from skerry._messages import build
 from skerry._transport import Transport
 from skerry.v1 import checkpoint_pb2
@@ -73,3 +74,12 @@ class AsyncCheckpoints:
             request_id=str(uuid.uuid4()),
         )
         await self._transport.call_repeating("DeleteCheckpoint", request)
+
+
+class Checkpoints:
+    def __init__(self, inner: AsyncCheckpoints) -> None:
+        self._inner = inner
+
+    get = blocking(AsyncCheckpoints.get)
+    list = blocking(AsyncCheckpoints.list)
+    delete = blocking(AsyncCheckpoints.delete)

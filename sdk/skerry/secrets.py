@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple, Self
 
+from skerry._deriving import blocking
 from skerry._messages import as_list, build, enum_name, enum_number
 from skerry._transport import Transport
 from skerry.errors import InvalidArgumentError
@@ -126,6 +127,16 @@ class AsyncSecrets:
             request_id=str(uuid.uuid4()),
         )
         await self._transport.call_repeating("DeleteSecret", request)
+
+
+class Secrets:
+    def __init__(self, inner: AsyncSecrets) -> None:
+        self._inner = inner
+
+    set = blocking(AsyncSecrets.set)
+    get = blocking(AsyncSecrets.get)
+    list = blocking(AsyncSecrets.list)
+    delete = blocking(AsyncSecrets.delete)
 
 
 def _scope(scope: str | None) -> int | None:
