@@ -9,7 +9,7 @@ from skerry.errors import AbortedError
 from skerry_store.database import Database
 
 # A backup holds this, and no object is deleted meanwhile.
-BACKUP_LOCK = 0x536B_6572_7279_03
+BACKUP_LOCK = 0x536B_6572_7279_05
 
 
 @dataclass(frozen=True)
