@@ -38,7 +38,7 @@ class NodeServicer(node_pb2_grpc.NodeServiceServicer):
     async def DrainNode(self, request: pb.DrainNodeRequest, context: Context) -> pb.Drain:
         node = await nodes.find(self._database, request.node)
         if not request.validate_only:
-            await self._order(nodes.mark_draining, node.name, request.request_id)
+            await self._order("drain", nodes.mark_draining, node.name, request.request_id)
         return await self._progress(await nodes.find(self._database, node.name))
 
     async def GetDrain(self, request: pb.GetDrainRequest, context: Context) -> pb.Drain:
@@ -49,12 +49,13 @@ class NodeServicer(node_pb2_grpc.NodeServiceServicer):
 
     async def UndrainNode(self, request: pb.UndrainNodeRequest, context: Context) -> pb.Node:
         name = (await nodes.find(self._database, request.node)).name
-        await self._order(nodes.mark_undrained, name, request.request_id)
+        await self._order("undrain", nodes.mark_undrained, name, request.request_id)
         return await nodes.find(self._database, name)
 
     async def DeleteNode(self, request: pb.DeleteNodeRequest, context: Context) -> Empty:
         check_request_id(request.request_id)
-        if await receipts.has(self._database, "node", request_id=request.request_id):
+        subject = ("delete node", request.node)
+        if await receipts.has(self._database, *subject, request_id=request.request_id):
             return Empty()
         try:
             node = await nodes.find(self._database, request.node)
@@ -73,15 +74,19 @@ class NodeServicer(node_pb2_grpc.NodeServiceServicer):
                 "force its deletion and lose them",
                 "NOT_EMPTY",
             )
-        await self._order(nodes.mark_deleted, node.name, request.request_id)
+        await self._order("delete", nodes.mark_deleted, node.name, request.request_id)
         return Empty()
 
     async def _order(
-        self, mark: Callable[[Database, str], Awaitable[None]], name: str, request_id: str
+        self,
+        verb: str,
+        mark: Callable[[Database, str], Awaitable[None]],
+        name: str,
+        request_id: str,
     ) -> None:
         check_request_id(request_id)
         async with self._database.transaction() as transaction:
-            if await receipts.claim(transaction, "node", request_id=request_id):
+            if await receipts.claim(transaction, f"{verb} node", name, request_id=request_id):
                 await mark(transaction, name)
         await self._intents.reconcile_nodes()
 
