@@ -2,6 +2,8 @@
 
 import io
 import os
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -123,3 +125,10 @@ def test_too_much_is_refused_before_any_of_it_is_read(tmp_path):
         file.truncate((_archives.MAX_UPLOAD_GIB << 30) + 1)
     with pytest.raises(InvalidArgumentError, match="8 GiB"):
         next(_archives.chunks(tmp_path, Ignore()))
+
+
+def test_a_download_that_fails_says_why_on_a_line_of_its_own(tmp_path):
+    script = copying._DOWNLOAD.replace("/.skerry/bin/load python3", sys.executable)
+    arguments = [(tmp_path / "missing").as_uri(), tmp_path / "copy"]
+    result = subprocess.run(["sh", "-euc", script, "sh", *arguments], capture_output=True)
+    assert result.stderr.startswith(b"the download failed: ")

@@ -60,7 +60,7 @@ try:
             sys.exit("the download was cut short")
 except Exception as error:
     said = error.read(300).decode(errors="replace").strip() if hasattr(error, "read") else ""
-    sys.exit(f"{said}\\\\nthe download failed: {error}".strip())
+    sys.exit(f"{said}\\nthe download failed: {error}".strip())
 ' "$1" "$2"
 chown "$3" "$2"
 chmod "$4" "$2"
