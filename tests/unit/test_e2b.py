@@ -15,13 +15,13 @@ from skerry.errors import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from skerry.v1 import template_pb2
+from skerry.v1 import sandbox_pb2, template_pb2
 from skerry_common import ids, rules
 from skerry_common.web import PIECE_BYTES
 from skerry_services.api import tokens
 from skerry_services.api.builds import dockerfile, words
 from skerry_services.e2b import failures, limits, wire
-from skerry_services.e2b.control import names, network, steps
+from skerry_services.e2b.control import describing, names, network, steps
 from skerry_services.e2b.envd.processes import whole_characters
 from skerry_services.e2b.ports import visits
 
@@ -205,3 +205,8 @@ def test_an_sdk_is_told_when_to_try_again_and_when_to_show_the_error():
 def test_whatever_the_api_signs_is_known_for_a_credential_and_so_kept_from_guests(kind, expiry):
     token = tokens.sign(b"key", tokens.Grant(ids.new("sbx"), kind, ids.new("key"), expiry))
     assert visits.CREDENTIAL.fullmatch(token)
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"network": 1}', "[" * 100_000], ids=len)
+def test_options_that_another_client_has_spoilt_count_as_none(text):
+    assert describing.options_of(sandbox_pb2.Sandbox(annotations={describing.OPTIONS: text})) == {}

@@ -56,9 +56,10 @@ def options_of(sandbox: pb.Sandbox) -> Json:
     """Any client can change an annotation."""
     try:
         options = json.loads(sandbox.annotations.get(OPTIONS, "{}"))
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
-    return options if isinstance(options, dict) else {}
+    is_sound = isinstance(options, dict) and isinstance(options.get("network", {}), dict)
+    return options if is_sound else {}
 
 
 async def access(request: web.Request, api: Api, sandbox: pb.Sandbox) -> Json:
