@@ -33,7 +33,7 @@ def is_repeatable(content: Content) -> bool:
 async def chunks(transport: Transport, content: Content) -> AsyncGenerator[bytes, None]:
     """Small items are joined, as nobody sees a file before its end."""
     pending = bytearray()
-    async for item in _items(transport, content):
+    async for item in items(transport, content):
         if not isinstance(item, _WHOLE):
             raise InvalidArgumentError(
                 f"a file is made of bytes or text, not {type(item).__name__}"
@@ -48,7 +48,8 @@ async def chunks(transport: Transport, content: Content) -> AsyncGenerator[bytes
         yield bytes(pending)
 
 
-async def _items(transport: Transport, content: Any) -> AsyncGenerator[object, None]:
+async def items(transport: Transport, content: Any) -> AsyncGenerator[object, None]:
+    """As they come: neither joined, nor checked to be bytes or text."""
     if isinstance(content, _WHOLE):
         yield content
     elif isinstance(content, AsyncIterable):

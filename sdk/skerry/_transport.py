@@ -49,6 +49,11 @@ def _is_passing(error: BaseException) -> bool:
     return getattr(error, "reason", "") in (errors.UNREACHABLE, "DATABASE_DOWN")
 
 
+def is_outage(error: BaseException) -> bool:
+    """Also of a service behind the API, such as a node's data plane."""
+    return isinstance(error, errors.UnavailableError)
+
+
 def _is_too_soon(error: BaseException) -> bool:
     return getattr(error, "reason", "") == errors.RATE_LIMITED
 
@@ -107,8 +112,25 @@ class Transport(ABC):
             reraise=True,
         )(once)
 
-    async def call_repeating(self, method: str, request: Message) -> Any:
-        return await self.repeating(lambda: self.call(method, request))
+    async def call_repeating(
+        self, method: str, request: Message, when: Callable[[BaseException], bool] = _is_passing
+    ) -> Any:
+        return await self.repeating(lambda: self.call(method, request), when)
+
+    async def open_stream(
+        self,
+        method: str,
+        request: Message,
+        when: Callable[[BaseException], bool] = _is_passing,
+        timeout: float | None = None,
+    ) -> tuple[Any, AsyncGenerator[Any, None]]:
+        """Returns the first response and the rest. The call is repeated until that one comes."""
+
+        async def attempt() -> tuple[Any, AsyncGenerator[Any, None]]:
+            responses = self.stream(method, request, timeout)
+            return await anext(responses), responses
+
+        return await self.repeating(attempt, when)
 
     async def pages(
         self,

@@ -65,16 +65,10 @@ class AsyncEvents:
         An outage loses none and repeats none.
         """
         request = build(event_pb2.WatchEventsRequest, sandbox=sandbox, after=after)
-
-        async def begin() -> AsyncGenerator[event_pb2.Event, None]:
-            events = self._transport.stream("WatchEvents", request)
-            start = await anext(events)
+        while True:
+            start, events = await self._transport.open_stream("WatchEvents", request)
             # By its id, a sandbox is still found once it is deleted.
             request.after, request.sandbox = start.sequence, start.sandbox
-            return events
-
-        while True:
-            events = await self._transport.repeating(begin)
             with suppress(errors.UnavailableError):
                 async with aclosing(events):
                     async for event in events:

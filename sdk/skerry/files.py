@@ -18,7 +18,7 @@ from skerry._deriving import blocking, iterating, wrapped
 from skerry._messages import build
 from skerry._paths import AnyPath, name_of, to_wire
 from skerry._sources import Content
-from skerry._transport import Transport, drive
+from skerry._transport import Transport, drive, is_outage
 from skerry._unpacking import Unpacker
 from skerry.file_info import Copied, FileEvent, FileInfo
 from skerry.v1 import file_pb2 as pb
@@ -87,7 +87,7 @@ class AsyncFiles:
         request = self._request(pb.ReadFileRequest, path, user, offset=offset, length=length)
         file = None
         while True:
-            first, rest = await self._open("ReadFile", request)
+            first, rest = await self._transport.open_stream("ReadFile", request, is_outage)
             async with aclosing(rest):
                 if (file := file or first.file) != first.file:
                     raise errors.AbortedError(
@@ -125,8 +125,9 @@ class AsyncFiles:
         def call() -> Awaitable[Any]:
             return self._transport.call("WriteFile", requests())
 
-        is_repeatable = _sources.is_repeatable(content)
-        return FileInfo.from_message(await (self._patiently(call) if is_repeatable else call()))
+        if _sources.is_repeatable(content):
+            return FileInfo.from_message(await self._transport.repeating(call, is_outage))
+        return FileInfo.from_message(await call())
 
     async def stat(
         self, path: AnyPath, *, follow_links: bool = False, user: str | None = None
@@ -208,7 +209,8 @@ class AsyncFiles:
         After `timeout` seconds in all, it raises `DeadlineExceededError`.
         """
         request = self._request(pb.WatchFilesRequest, path, user, recursive=recursive)
-        return AsyncWatch((await self._open("WatchFiles", request, timeout))[1])
+        _, responses = await self._transport.open_stream("WatchFiles", request, is_outage, timeout)
+        return AsyncWatch(responses)
 
     async def upload(
         self,
@@ -247,7 +249,7 @@ class AsyncFiles:
             await self._transport.call("UploadFiles", requests(copied))
             return copied
 
-        return await self._patiently(attempt)
+        return await self._transport.repeating(attempt, is_outage)
 
     async def download(
         self,
@@ -274,7 +276,7 @@ class AsyncFiles:
                 unpacker.finish()
             return copied
 
-        return await self._patiently(attempt)
+        return await self._transport.repeating(attempt, is_outage)
 
     def _request(self, kind: type[M], path: AnyPath, user: str | None, **fields: object) -> M:
         return build(kind, sandbox=self._sandbox_id, path=to_wire(path), user=user, **fields)
@@ -283,21 +285,7 @@ class AsyncFiles:
         return self._request(kind, path, user, request_id=str(uuid.uuid4()), **fields)
 
     async def _call(self, method: str, request: Message) -> Any:
-        return await self._patiently(lambda: self._transport.call(method, request))
-
-    async def _open(
-        self, method: str, request: Message, timeout: float | None = None
-    ) -> tuple[Any, AsyncGenerator[Any, None]]:
-        async def attempt() -> tuple[Any, AsyncGenerator[Any, None]]:
-            responses = self._transport.stream(method, request, timeout)
-            return await anext(responses), responses
-
-        return await self._patiently(attempt)
-
-    async def _patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        return await self._transport.repeating(
-            attempt, lambda error: isinstance(error, errors.UnavailableError)
-        )
+        return await self._transport.call_repeating(method, request, is_outage)
 
 
 class Watch:

@@ -16,8 +16,8 @@ from google.protobuf.message import Message
 from skerry import errors, limits
 from skerry._deriving import blocking, iterating
 from skerry._messages import build
-from skerry._sources import Content, _items
-from skerry._transport import Transport
+from skerry._sources import Content, items
+from skerry._transport import Transport, is_outage
 from skerry.results import Exit, Output, ProcessInfo, Result, to_exit
 from skerry.v1 import process_pb2 as pb
 
@@ -80,8 +80,8 @@ class AsyncProcess:
         if request.detached:
             started = await _ask(transport, "StartProcess", request)
             return cls(transport, request.sandbox, started.id, started.pid)
-        start, events = await _open(transport, "RunProcess", request)
-        process = cls(transport, request.sandbox, start.process, start.pid)
+        first, events = await transport.open_stream("RunProcess", request, is_outage)
+        process = cls(transport, request.sandbox, first.start.process, first.start.pid)
         process._events, process._lets_go = events, False
         return process
 
@@ -238,12 +238,12 @@ class AsyncProcess:
             except StopAsyncIteration:
                 pass
             except errors.SkerryError as error:
-                if not _is_outage(error):
+                if not is_outage(error):
                     raise
             request = pb.AttachProcessRequest(
                 **self._names, offset=self.offset, passive=self._is_passive
             )
-            _, self._events = await _open(self._transport, "AttachProcess", request)
+            _, self._events = await self._transport.open_stream("AttachProcess", request, is_outage)
 
     async def _write(self, data: bytes, close: bool) -> bool:
         """A writer makes one call at a time. If that fails, its count is unknown: it is dropped."""
@@ -261,7 +261,7 @@ class AsyncProcess:
 
     async def _feed(self, stdin: Stdin, failures: list[Exception]) -> None:
         try:
-            async with aclosing(_items(self._transport, stdin)) as chunks:
+            async with aclosing(items(self._transport, stdin)) as chunks:
                 async for chunk in chunks:
                     if not await self.write(_to_bytes(chunk)):
                         return
@@ -316,21 +316,7 @@ def to_duration(timeout: float | None) -> timedelta | None:
 
 
 async def _ask(transport: Transport, method: str, request: Message) -> Any:
-    return await transport.repeating(lambda: transport.call(method, request), _is_outage)
-
-
-async def _open(
-    transport: Transport, method: str, request: Message
-) -> tuple[pb.ProcessEvent.Start, AsyncGenerator[pb.ProcessEvent, None]]:
-    async def attempt() -> tuple[pb.ProcessEvent.Start, AsyncGenerator[pb.ProcessEvent, None]]:
-        events = transport.stream(method, request)
-        return (await anext(events)).start, events
-
-    return await transport.repeating(attempt, _is_outage)
-
-
-def _is_outage(error: BaseException) -> bool:
-    return isinstance(error, errors.UnavailableError)
+    return await transport.call_repeating(method, request, is_outage)
 
 
 def _to_bytes(data: object) -> bytes:

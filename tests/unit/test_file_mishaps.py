@@ -65,7 +65,7 @@ async def test_what_a_pipe_holds_is_taken_without_waiting_for_more(native):
     with os.fdopen(reader, "rb") as pipe, os.fdopen(writer, "wb", 0) as other_end:
         other_end.write(b"line\n")
         async with asyncio.timeout(30):
-            assert await anext(_sources._items(native.transport, pipe)) == b"line\n"
+            assert await anext(_sources.items(native.transport, pipe)) == b"line\n"
 
 
 async def test_a_write_keeps_the_owner_that_it_finds_and_a_copy_does_not(

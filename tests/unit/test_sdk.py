@@ -4,7 +4,10 @@ import pytest
 
 import skerry
 from skerry import errors
-from skerry._transport import drive
+from skerry._transport import BlockingTransport, drive
+from skerry.config import Connection
+from skerry.events import AsyncEvents, Events
+from skerry.v1.event_pb2 import Event
 from skerry.v1.process_pb2 import ProcessEvent
 
 
@@ -28,8 +31,8 @@ def test_output_that_was_lost_is_reported_and_reading_can_go_on():
             yield event
         raise errors.UnavailableError("cut")
 
-    class Transport:
-        def stream(self, method, request):
+    class Transport(BlockingTransport):
+        def stream(self, method, request, timeout=None):
             if request.offset == 0:
                 return events(ProcessEvent(start={}), ProcessEvent(offset=0, stdout=b"abc"))
             rest = (
@@ -38,10 +41,28 @@ def test_output_that_was_lost_is_reported_and_reading_can_go_on():
             )
             return events(ProcessEvent(start={}), *(e for e in rest if e.offset >= request.offset))
 
-        async def repeating(self, attempt, when):
-            return await attempt()
-
-    process = skerry.AsyncProcess(Transport(), "sbx", "prc", pid=1)
+    process = skerry.AsyncProcess(Transport(Connection("127.0.0.1", "key")), "sbx", "prc", pid=1)
     with pytest.raises(errors.DataLossError, match="7 bytes"):
         drive(process.communicate())
     assert drive(process.communicate()).stdout == "later"
+
+
+def test_events_are_followed_across_outages_by_the_sandboxs_id():
+    asked = []
+    calls = [
+        [],
+        [Event(sequence=4, sandbox="sbx-1")],
+        [Event(sequence=4, sandbox="sbx-1"), Event(sequence=5)],
+        [Event(sequence=5, sandbox="sbx-1"), Event(sequence=7)],
+    ]
+
+    class Transport(BlockingTransport):
+        async def stream(self, method, request, timeout=None):
+            asked.append((request.sandbox, request.after))
+            for event in calls.pop(0):
+                yield event
+            raise errors.UnavailableError("cut", errors.UNREACHABLE)
+
+    events = Events(AsyncEvents(Transport(Connection("127.0.0.1", "key")))).follow(sandbox="web")
+    assert [next(events).sequence for _ in range(2)] == [5, 7]
+    assert asked == [("web", 0), ("web", 0), ("sbx-1", 4), ("sbx-1", 5)]
