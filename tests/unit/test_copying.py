@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from skerry._tree_order import MAX_DEPTH
 from skerry._unpacking import Unpacker
 from skerry.cli import files as cli
+from skerry.cli.env_files import MAX_ENV_FILE_BYTES, read_env_files
 from skerry.errors import InvalidArgumentError
 from skerry.v1 import file_pb2 as pb
 from tests.support.trees import survey
@@ -145,7 +146,7 @@ PLAIN=again é"""
 def test_an_env_file_is_read_however_it_was_saved(tmp_path, monkeypatch, encoding, newline):
     monkeypatch.setenv("PASSED_ON", "from here")
     (tmp_path / "env").write_text(ENV_FILE, encoding, newline=newline)
-    assert cli.read_env_files([str(tmp_path / "env")]) == {
+    assert read_env_files([str(tmp_path / "env")]) == {
         "PLAIN": "again é",
         "SPACED": "$HOME ${HOME}",
         "URL": "https://example.test/#top?a=b",
@@ -165,11 +166,11 @@ def test_an_env_file_is_read_however_it_was_saved(tmp_path, monkeypatch, encodin
         ("A=1\n\ufeffB=hunter2".encode(), "line 2 of .* is not NAME=VALUE"),
         ("A=hunter2".encode("utf-16"), "not UTF-8"),
         ("A=hunter2".encode("utf-16-le"), "NUL"),
-        pytest.param(b"#" * (cli.MAX_ENV_FILE_BYTES + 1), "over the limit", id="large"),
+        pytest.param(b"#" * (MAX_ENV_FILE_BYTES + 1), "over the limit", id="large"),
     ],
 )
 def test_a_bad_env_file_is_explained_without_its_values(tmp_path, content, fault):
     (tmp_path / "env").write_bytes(content)
     with pytest.raises(InvalidArgumentError, match=fault) as caught:
-        cli.read_env_files([str(tmp_path / "env")])
+        read_env_files([str(tmp_path / "env")])
     assert "hunter2" not in str(caught.value)

@@ -8,6 +8,7 @@ from typer import Option
 
 from skerry import Client, Idle, Sandbox, Schedule
 from skerry.cli import files, options, templates
+from skerry.cli.env_files import read_env_files
 from skerry.errors import InvalidArgumentError
 
 
@@ -105,7 +106,7 @@ class Creation(Timing, _Contents):
             "vcpus": options.check_vcpus(self.vcpus),
             "memory_mib": options.parse_size("--memory", self.memory),
             "disk_mib": options.parse_size("--disk", self.disk),
-            "env": files.read_env_files(self.env_files or []) | options.parse_env(self.env),
+            "env": read_env_files(self.env_files or []) | options.parse_env(self.env),
             "labels": options.parse_pairs("--label", self.labels),
             "idle": self.idle(Idle()),
             "schedule": self.schedule(Schedule()),
