@@ -36,6 +36,7 @@ from skerry_services.api import (
 from skerry_services.api.audit_servicer import AuditServicer
 from skerry_services.api.auth import authenticate
 from skerry_services.api.checkpoint_servicer import CheckpointServicer
+from skerry_services.api.controller import Controller
 from skerry_services.api.intents import Intents
 from skerry_services.api.parts import Parts
 from skerry_services.api.relay import Relay
@@ -52,7 +53,7 @@ _SERVED_BY_NODES = ("ProcessService", "FileService", "PortService", "MetricsServ
 def register(parts: Parts, server: grpc.aio.Server) -> None:
     database, intents = parts.database, parts.intents
     sandbox_pb2_grpc.add_SandboxServiceServicer_to_server(SandboxServicer(parts), server)
-    checkpoints = CheckpointServicer(database, intents)
+    checkpoints = CheckpointServicer(parts)
     checkpoint_pb2_grpc.add_CheckpointServiceServicer_to_server(checkpoints, server)
     secrets = SecretServicer(database, intents, parts.credential)
     secret_pb2_grpc.add_SecretServiceServicer_to_server(secrets, server)
@@ -85,13 +86,14 @@ async def main(service: serving.Service) -> None:
     if settings.cluster_secrets:
         await keys.register(database, keys.read_first(settings.cluster_secrets))
     own, public = await renewal.for_control(service), public_tls.Files.of(settings)
-    controller = dial_controller(layout, own if settings.controller_address else None, "controller")
-    intents = Intents(database, ControllerServiceStub(controller))
+    channel = dial_controller(layout, own if settings.controller_address else None, "controller")
+    controller = Controller(ControllerServiceStub(channel))
+    intents = Intents(database, controller)
     credential = CredentialServiceStub(
         dial_credential(layout, own if settings.credential_address else None, "credential")
     )
     relay = Relay(database, intents, own)
-    parts = Parts(service, database, intents, relay, TokenKey(credential), credential)
+    parts = Parts(service, database, controller, intents, relay, TokenKey(credential), credential)
     open_calls.attend(parts)
 
     parts.own_address = await service.listen_publicly(

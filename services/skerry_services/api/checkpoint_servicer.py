@@ -6,18 +6,18 @@ from skerry_common.interceptor import Context
 from skerry_common.validation import check_name, check_request_id, check_text
 from skerry_services.api import requests
 from skerry_services.api.auth import caller
-from skerry_services.api.intents import Intents
 from skerry_services.api.paging import Page
+from skerry_services.api.parts import Parts
 from skerry_store import checkpoints, receipts
-from skerry_store.database import Database
 from skerry_store.lifecycle import Verb
 from skerry_store.operations import Arguments
 
 
 class CheckpointServicer(checkpoint_pb2_grpc.CheckpointServiceServicer):
-    def __init__(self, database: Database, intents: Intents) -> None:
-        self._database = database
-        self._intents = intents
+    def __init__(self, parts: Parts) -> None:
+        self._database = parts.database
+        self._controller = parts.controller
+        self._intents = parts.intents
 
     async def CreateCheckpoint(
         self, request: pb.CreateCheckpointRequest, context: Context
@@ -61,5 +61,5 @@ class CheckpointServicer(checkpoint_pb2_grpc.CheckpointServiceServicer):
             if await receipts.claim(transaction, *subject, request_id=request.request_id):
                 checkpoint = await requests.find_checkpoint(transaction, request.checkpoint)
                 await checkpoints.delete(transaction, checkpoint.id)
-        await self._intents.collect_garbage()
+        await self._controller.collect_garbage()
         return Empty()

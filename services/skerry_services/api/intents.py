@@ -1,27 +1,16 @@
 """Changes to sandboxes: record the intent, have the controller act on it, read how it went."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from skerry import errors
-from skerry.internal.v1.common_pb2 import Shape
-from skerry.internal.v1.controller_pb2 import (
-    CollectGarbageRequest,
-    DeclineSlotRequest,
-    OfferSlotRequest,
-    OfferSlotResponse,
-    ReconcileNodesRequest,
-    ReconcileSandboxRequest,
-    RenewSlotsRequest,
-    SlotKind,
-)
+from skerry.internal.v1.controller_pb2 import OfferSlotResponse
 from skerry.v1.audit_pb2 import AuditRecord
-from skerry_common import headers, ids
-from skerry_common.calling import Request, Response, call
+from skerry_common import headers
 from skerry_common.tasks import all_settled
 from skerry_common.validation import check_request_id
+from skerry_services.api.controller import Controller
 from skerry_store import (
     alarms,
     audit,
@@ -30,7 +19,6 @@ from skerry_store import (
     receipts,
     sandboxes,
     secrets,
-    slots,
     stranded,
     volumes,
 )
@@ -39,12 +27,6 @@ from skerry_store.keys import Caller
 from skerry_store.lifecycle import HAS_VM, State, Verb
 from skerry_store.operations import Arguments
 from skerry_store.sandboxes import Heads, Sandbox, Spec
-from skerry_store.templates import Template
-
-if TYPE_CHECKING:
-    import grpc
-
-    from skerry.internal.v1.controller_pb2_grpc import ControllerServiceAsyncStub
 
 _APPLIED_AT_ONCE = 16
 
@@ -59,7 +41,7 @@ class Change:
 
 
 class Intents:
-    def __init__(self, database: Database, controller: "ControllerServiceAsyncStub") -> None:
+    def __init__(self, database: Database, controller: Controller) -> None:
         self._database = database
         self._controller = controller
 
@@ -69,18 +51,18 @@ class Intents:
         """Returns the sandbox's id, and whether this call is the one that recorded it."""
         await self._check_secrets(caller, None, spec.secrets)
         _check_header_rules(spec)
-        slot = await self._ask_for_slot(spec, heads)
+        slot = await self._controller.ask_for_slot(spec, heads)
         while True:
             try:
                 if id := await self._insert(caller, spec, heads, request_id, slot):
                     return id, True
             except errors.ResourceExhaustedError:
-                await self._decline(slot)
+                await self._controller.decline_slot(slot)
                 raise
             earlier = await sandboxes.created_by(self._database, caller, request_id)
             namesake = spec.name and await sandboxes.find(self._database, caller, spec.name)
             if earlier or namesake:
-                await self._decline(slot)
+                await self._controller.decline_slot(slot)
             if earlier:
                 # What it was created with is not kept through an update or a reboot.
                 is_as_created = earlier.egress_version == 1 and earlier.generation <= 1
@@ -97,7 +79,7 @@ class Intents:
 
     async def finish_create(self, id: str) -> Sandbox:
         try:
-            await self._reconcile(id)
+            await self._controller.reconcile(id)
         except errors.SkerryError as error:
             # The caller hears of a failure, so the sandbox must not appear later.
             await sandboxes.mark_abandoned(self._database, id, error)
@@ -174,7 +156,7 @@ class Intents:
             raise _reused(request_id, f"was for another {operation.verb} of sandbox {id}")
         outage = None
         try:
-            await self._reconcile(id)
+            await self._controller.reconcile(id)
         except errors.SkerryError as error:
             # The caller hears of a failure, so what has not begun must not happen later.
             await operations.mark_failed(self._database, operation.id, error, unless_begun=True)
@@ -191,27 +173,11 @@ class Intents:
 
     async def settle(self, id: str) -> None:
         """Returns when whatever is being done to the sandbox is over."""
-        await self._reconcile(id)
-
-    async def reconcile_nodes(self) -> None:
-        """If the controller is not there to hear, it reads its orders when it is back."""
-        await self._mention(self._controller.ReconcileNodes, ReconcileNodesRequest())
-
-    async def collect_garbage(self) -> None:
-        """If the controller is not there to hear, it collects when it is back."""
-        await self._mention(self._controller.CollectGarbage, CollectGarbageRequest())
-
-    async def renew_slots(self, replaced: dict[str, bool], heir: Template) -> None:
-        """If the controller is not there to hear, the heir's first create starts its pool."""
-        if replaced:
-            shape = Shape(vcpus=heir.vcpus, memory_mib=heir.memory_mib)
-            kind = SlotKind(snapshot_id=heir.snapshot_id, shape=shape, disk_mib=heir.disk_mib)
-            request = RenewSlotsRequest(replaced=replaced, kind=kind)
-            await self._mention(self._controller.RenewSlots, request)
+        await self._controller.reconcile(id)
 
     async def apply_egress(self, id: str) -> None:
         try:
-            await self._reconcile(id)
+            await self._controller.reconcile(id)
         except errors.UnavailableError as error:
             raise errors.UnavailableError(
                 f"the change to sandbox {id} is recorded but not yet in force: {error}",
@@ -229,7 +195,7 @@ class Intents:
         async def apply() -> None:
             for id in awake:
                 try:
-                    await self._reconcile(id)
+                    await self._controller.reconcile(id)
                     sandbox = await sandboxes.get(self._database, id)
                     if sandbox.is_stranded:
                         cause = stranded.cause(sandbox.node or "")
@@ -250,7 +216,7 @@ class Intents:
             return
         await sandboxes.mark_deleting(self._database, sandbox.id, request_id)
         try:
-            await self._reconcile(sandbox.id)
+            await self._controller.reconcile(sandbox.id)
         except errors.UnavailableError as error:
             raise errors.UnavailableError(
                 f"sandbox {sandbox.id} will be deleted when it can be: {error}", error.reason
@@ -280,41 +246,12 @@ class Intents:
                 await volumes.claim(transaction, caller.project_id, id, spec.volumes)
             return id
 
-    async def _ask_for_slot(self, spec: Spec, heads: Heads) -> OfferSlotResponse | None:
-        """The id comes from a node, which must not be able to put just any text in a row."""
-        if kind := slots.kind_for(spec, heads):
-            offer = await self._mention(self._controller.OfferSlot, OfferSlotRequest(kind=kind))
-            if offer and ids.has_form(sandboxes.ID_PREFIX, offer.slot_id):
-                return offer
-        return None
-
-    async def _decline(self, slot: OfferSlotResponse | None) -> None:
-        if slot:
-            request = DeclineSlotRequest(slot_id=slot.slot_id)
-            await self._mention(self._controller.DeclineSlot, request)
-
-    async def _mention(
-        self, method: "grpc.aio.UnaryUnaryMultiCallable[Request, Response]", request: Request
-    ) -> Response | None:
-        """For a call to the controller that the work can do without."""
-        with suppress(errors.SkerryError):
-            return await call(
-                method, request, peer="the controller", timeout_seconds=2, patience_seconds=0
-            )
-        return None
-
     async def _check_secrets(self, caller: Caller, id: str | None, names: list[str]) -> None:
         if names and (missing := await secrets.missing(self._database, caller, id, names)):
             raise errors.NotFoundError(
                 f"secret {missing[0]} does not exist; `skerry secret ls` lists the ones that do",
                 "SECRET_NOT_FOUND",
             )
-
-    async def _reconcile(self, id: str) -> None:
-        request = ReconcileSandboxRequest(sandbox_id=id)
-        await call(
-            self._controller.ReconcileSandbox, request, peer="the controller", timeout_seconds=None
-        )
 
 
 def _check_header_rules(spec: Spec) -> None:

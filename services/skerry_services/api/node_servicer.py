@@ -22,7 +22,7 @@ def register(parts: Parts, server: grpc.aio.Server) -> None:
 class NodeServicer(node_pb2_grpc.NodeServiceServicer):
     def __init__(self, parts: Parts) -> None:
         self._database = parts.database
-        self._intents = parts.intents
+        self._controller = parts.controller
 
     async def ListNodes(
         self, request: pb.ListNodesRequest, context: Context
@@ -88,7 +88,7 @@ class NodeServicer(node_pb2_grpc.NodeServiceServicer):
         async with self._database.transaction() as transaction:
             if await receipts.claim(transaction, f"{verb} node", name, request_id=request_id):
                 await mark(transaction, name)
-        await self._intents.reconcile_nodes()
+        await self._controller.reconcile_nodes()
 
     async def _progress(self, node: pb.Node) -> pb.Drain:
         drain = await nodes.drain_of(self._database, node.name) or pb.Drain(node=node.name)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from skerry_common.serving import Service
+from skerry_services.api.controller import Controller
 from skerry_services.api.intents import Intents
 from skerry_services.api.relay import Relay
 from skerry_services.api.tokens import TokenKey
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 class Parts:
     service: Service
     database: Database
+    controller: Controller
     intents: Intents
     relay: Relay
     token_key: TokenKey

@@ -33,6 +33,7 @@ def register(parts: Parts, server: grpc.aio.Server) -> None:
 class ProjectServicer(project_pb2_grpc.ProjectServiceServicer):
     def __init__(self, parts: Parts) -> None:
         self._database = parts.database
+        self._controller = parts.controller
         self._intents = parts.intents
         self._profiles = parts.service.settings.egress_profiles
 
@@ -99,7 +100,7 @@ class ProjectServicer(project_pb2_grpc.ProjectServiceServicer):
                 id = await projects.id_of(transaction, bearer(), request.project)
                 auditing.also_for(id)
                 await projects.mark_deleted(transaction, id)
-        await self._intents.collect_garbage()
+        await self._controller.collect_garbage()
         return Empty()
 
     async def _change(

@@ -59,7 +59,7 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
                 await check_tag_count(transaction, template.name, [request.tag])
                 replaced = await templates.mark_tagged(transaction, template.id, [request.tag])
             template = await sources.find(transaction, template.id)
-        await self._parts.intents.renew_slots(replaced, template)
+        await self._parts.controller.renew_slots(replaced, template)
         return template.to_message()
 
     async def DeleteTemplate(self, request: pb.DeleteTemplateRequest, context: Context) -> Empty:
@@ -72,7 +72,7 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
                 transaction, project_id, *sources.split(request.template)
             ):
                 raise await sources.no_such_template(transaction, request.template)
-        await self._parts.intents.collect_garbage()
+        await self._parts.controller.collect_garbage()
         return Empty()
 
     async def CreateBuild(self, request: pb.CreateBuildRequest, context: Context) -> pb.Build:

@@ -23,6 +23,7 @@ def register(parts: Parts, server: grpc.aio.Server) -> None:
 class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
     def __init__(self, parts: Parts) -> None:
         self._database = parts.database
+        self._controller = parts.controller
         self._intents = parts.intents
 
     async def CreateVolume(self, request: pb.CreateVolumeRequest, context: Context) -> pb.Volume:
@@ -75,5 +76,5 @@ class VolumeServicer(volume_pb2_grpc.VolumeServiceServicer):
             if await receipts.claim(transaction, *subject, request_id=request.request_id):
                 volume = await volumes.find(transaction, project_id, request.volume)
                 await volumes.delete(transaction, project_id, volume.id)
-        await self._intents.collect_garbage()
+        await self._controller.collect_garbage()
         return Empty()

@@ -105,7 +105,7 @@ class Runner:
                 working.cancel()
                 await asyncio.wait([working])
                 await workshop.close()
-                await parts.intents.collect_garbage()
+                await parts.controller.collect_garbage()
             if not working.cancelled():
                 working.result()
 
@@ -142,7 +142,7 @@ class Runner:
                     heir = await sources.find(transaction, version)
                     if not await builds.mark_succeeded(transaction, id, version):
                         raise AbortedError("the build was cancelled")
-                await self._parts.intents.renew_slots(replaced, heir)
+                await self._parts.controller.renew_slots(replaced, heir)
         except SkerryError as error:
             with suppress(SkerryError):
                 await workshop.close()
