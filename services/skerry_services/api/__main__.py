@@ -8,17 +8,13 @@ from grpc_reflection.v1alpha import reflection
 from skerry._services import SERVICES
 from skerry.internal.v1.controller_pb2_grpc import ControllerServiceStub
 from skerry.internal.v1.credential_pb2_grpc import CredentialServiceStub
-from skerry.v1 import (
-    audit_pb2_grpc,
-    checkpoint_pb2_grpc,
-    sandbox_pb2_grpc,
-    secret_pb2_grpc,
-)
 from skerry_common import public_tls, renewal, serving
 from skerry_common.calling import dial_controller, dial_credential
 from skerry_services.api import (
     access_servicer,
+    audit_servicer,
     builds,
+    checkpoint_servicer,
     cluster_servicer,
     event_servicer,
     http,
@@ -29,19 +25,17 @@ from skerry_services.api import (
     preview_servicer,
     previews,
     project_servicer,
+    sandbox_servicer,
+    secret_servicer,
     template_servicer,
     usage_servicer,
     volume_servicer,
 )
-from skerry_services.api.audit_servicer import AuditServicer
 from skerry_services.api.auth import authenticate
-from skerry_services.api.checkpoint_servicer import CheckpointServicer
 from skerry_services.api.controller import Controller
 from skerry_services.api.intents import Intents
 from skerry_services.api.parts import Parts
 from skerry_services.api.relay import Relay
-from skerry_services.api.secret_servicer import SecretServicer
-from skerry_services.api.servicer import SandboxServicer
 from skerry_services.api.tokens import TokenKey
 from skerry_store import keys
 from skerry_store.database import open_database
@@ -51,14 +45,11 @@ _SERVED_BY_NODES = ("ProcessService", "FileService", "PortService", "MetricsServ
 
 
 def register(parts: Parts, server: grpc.aio.Server) -> None:
-    database, intents = parts.database, parts.intents
-    sandbox_pb2_grpc.add_SandboxServiceServicer_to_server(SandboxServicer(parts), server)
-    checkpoints = CheckpointServicer(parts)
-    checkpoint_pb2_grpc.add_CheckpointServiceServicer_to_server(checkpoints, server)
-    secrets = SecretServicer(database, intents, parts.credential)
-    secret_pb2_grpc.add_SecretServiceServicer_to_server(secrets, server)
-    audit_pb2_grpc.add_AuditServiceServicer_to_server(AuditServicer(database), server)
     for module in (
+        sandbox_servicer,
+        checkpoint_servicer,
+        secret_servicer,
+        audit_servicer,
         template_servicer,
         volume_servicer,
         preview_servicer,

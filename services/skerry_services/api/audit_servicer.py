@@ -1,6 +1,8 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+import grpc
+
 from skerry import limits
 from skerry.errors import InvalidArgumentError
 from skerry.v1 import audit_pb2 as pb
@@ -12,11 +14,16 @@ from skerry_common.validation import check_range
 from skerry_services.api import requests
 from skerry_services.api.auth import bearer, caller
 from skerry_services.api.paging import Page
+from skerry_services.api.parts import Parts
 from skerry_store import audit, projects
 from skerry_store.database import Database
 
 _POLL_SECONDS = 0.25
 _LAST_SECOND = 253_402_300_799
+
+
+def register(parts: Parts, server: grpc.aio.Server) -> None:
+    audit_pb2_grpc.add_AuditServiceServicer_to_server(AuditServicer(parts.database), server)
 
 
 class AuditServicer(audit_pb2_grpc.AuditServiceServicer):

@@ -1,3 +1,4 @@
+import grpc
 from google.protobuf.empty_pb2 import Empty
 
 from skerry.v1 import checkpoint_pb2 as pb
@@ -11,6 +12,10 @@ from skerry_services.api.parts import Parts
 from skerry_store import checkpoints, receipts
 from skerry_store.lifecycle import Verb
 from skerry_store.operations import Arguments
+
+
+def register(parts: Parts, server: grpc.aio.Server) -> None:
+    checkpoint_pb2_grpc.add_CheckpointServiceServicer_to_server(CheckpointServicer(parts), server)
 
 
 class CheckpointServicer(checkpoint_pb2_grpc.CheckpointServiceServicer):

@@ -1,5 +1,4 @@
-from typing import TYPE_CHECKING
-
+import grpc
 from google.protobuf.empty_pb2 import Empty
 
 from skerry.errors import InvalidArgumentError, NotFoundError
@@ -13,25 +12,23 @@ from skerry_common.interceptor import Context
 from skerry_common.validation import check_request_id
 from skerry_services.api import requests, roles
 from skerry_services.api.auth import bearer, caller
-from skerry_services.api.intents import Intents
 from skerry_services.api.paging import Page
+from skerry_services.api.parts import Parts
 from skerry_store import audit, receipts, secrets
-from skerry_store.database import Database
 from skerry_store.secrets import Place, Scope
 
-if TYPE_CHECKING:
-    from skerry.internal.v1.credential_pb2_grpc import CredentialServiceAsyncStub
+
+def register(parts: Parts, server: grpc.aio.Server) -> None:
+    secret_pb2_grpc.add_SecretServiceServicer_to_server(SecretServicer(parts), server)
 
 
 class SecretServicer(secret_pb2_grpc.SecretServiceServicer):
     """Only setting a secret needs the master key, and so the credential service."""
 
-    def __init__(
-        self, database: Database, intents: Intents, credential: "CredentialServiceAsyncStub"
-    ) -> None:
-        self._database = database
-        self._intents = intents
-        self._credential = credential
+    def __init__(self, parts: Parts) -> None:
+        self._database = parts.database
+        self._intents = parts.intents
+        self._credential = parts.credential
 
     async def SetSecret(self, request: pb.SetSecretRequest, context: Context) -> pb.Secret:
         check_request_id(request.request_id)

@@ -3,6 +3,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
+import grpc
 from google.protobuf.empty_pb2 import Empty
 from opentelemetry import trace
 
@@ -31,6 +32,10 @@ from skerry_store.sandboxes import Heads, Spec
 
 _TIMERS = ("idle", "schedule")
 _CHANGEABLE = (*requests.CHANGEABLE, *_TIMERS)
+
+
+def register(parts: Parts, server: grpc.aio.Server) -> None:
+    sandbox_pb2_grpc.add_SandboxServiceServicer_to_server(SandboxServicer(parts), server)
 
 
 class SandboxServicer(sandbox_pb2_grpc.SandboxServiceServicer):
