@@ -7,8 +7,8 @@ from typing import Any
 from skerry.errors import AbortedError
 from skerry.v1 import template_pb2
 from skerry_common import ids
+from skerry_store import positions
 from skerry_store.database import Database
-from skerry_store.templates import POSITION
 
 ID_PREFIX = "bld"
 
@@ -81,7 +81,7 @@ async def find(database: Database, project_id: str, id_or_name: str) -> Build | 
 async def page(
     database: Database, project_id: str, name: str, after: str, limit: int
 ) -> list[Build]:
-    condition = f"""$2 IN ('', name) AND ($3 = '' OR {POSITION} < $3 COLLATE "C")
+    condition = f"""$2 IN ('', name) AND ($3 = '' OR {positions.in_sql("t")} < $3 COLLATE "C")
         ORDER BY create_time DESC, id COLLATE "C" DESC LIMIT $4"""
     return await _select(database, condition, project_id, name, after, limit)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from skerry.v1 import checkpoint_pb2
 from skerry_common import ids
+from skerry_store import positions
 from skerry_store.database import Database
 from skerry_store.keys import Caller
 
@@ -67,16 +68,9 @@ async def page(
 ) -> list[Checkpoint]:
     """Newest first. `after` is the position of the last one seen, which may be deleted by now."""
     condition = f"""project_id = $1 AND sandbox_id = coalesce($2, sandbox_id)
-        AND $5 IN ('', name) AND ($3 = '' OR {_POSITION} < $3 COLLATE "C")
+        AND $5 IN ('', name) AND ($3 = '' OR {positions.in_sql("c")} < $3 COLLATE "C")
         ORDER BY create_time DESC, c.id COLLATE "C" DESC LIMIT $4"""
     return await _select(database, condition, caller.project_id, sandbox_id, after, limit, name)
-
-
-_POSITION = "to_char(create_time AT TIME ZONE 'UTC', 'YYYYMMDDHH24MISSUS-') || c.id"
-
-
-def position(checkpoint: checkpoint_pb2.Checkpoint) -> str:
-    return f"{checkpoint.create_time.ToDatetime():%Y%m%d%H%M%S%f}-{checkpoint.id}"
 
 
 async def latest(database: Database, sandbox_id: str, *, full: bool) -> Checkpoint | None:

@@ -10,6 +10,7 @@ import asyncpg
 from skerry.errors import AbortedError
 from skerry.v1 import template_pb2
 from skerry_common import ids
+from skerry_store import positions
 from skerry_store.database import Database
 
 ID_PREFIX = "tpl"
@@ -109,16 +110,9 @@ async def page(
     database: Database, project_id: str, name: str, after: str, limit: int
 ) -> list[Template]:
     """Newest first. `after` is the position of the last one seen, which may be deleted by now."""
-    condition = f"""$2 IN ('', name) AND ($3 = '' OR {POSITION} < $3 COLLATE "C")
+    condition = f"""$2 IN ('', name) AND ($3 = '' OR {positions.in_sql("t")} < $3 COLLATE "C")
         ORDER BY create_time DESC, t.id COLLATE "C" DESC LIMIT $4"""
     return await _select(database, condition, project_id, name, after, limit)
-
-
-POSITION = "to_char(create_time AT TIME ZONE 'UTC', 'YYYYMMDDHH24MISSUS-') || t.id"
-
-
-def position(item: template_pb2.Template | template_pb2.Build) -> str:
-    return f"{item.create_time.ToDatetime():%Y%m%d%H%M%S%f}-{item.id}"
 
 
 async def count(database: Database, project_id: str, name: str) -> int:

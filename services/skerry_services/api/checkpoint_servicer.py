@@ -9,7 +9,7 @@ from skerry_services.api import requests
 from skerry_services.api.auth import caller
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
-from skerry_store import checkpoints, receipts
+from skerry_store import checkpoints, positions, receipts
 from skerry_store.lifecycle import Verb
 from skerry_store.operations import Arguments
 
@@ -54,7 +54,7 @@ class CheckpointServicer(checkpoint_pb2_grpc.CheckpointServiceServicer):
         found = await checkpoints.page(
             self._database, caller(), sandbox_id, request.name, page.after, page.fetch
         )
-        items, token = page.cut([each.to_message() for each in found], checkpoints.position)
+        items, token = page.cut([each.to_message() for each in found], positions.of)
         return pb.ListCheckpointsResponse(checkpoints=items, next_page_token=token)
 
     async def DeleteCheckpoint(

@@ -17,7 +17,7 @@ from skerry_services.api.builds.runner import Runner, check_tag_count
 from skerry_services.api.describing import build_for_role, template_for_role
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
-from skerry_store import builds, receipts, templates, uploads
+from skerry_store import builds, positions, receipts, templates, uploads
 
 _LOG_PAGE = 16
 _POLL_SECONDS = (0.01, 0.2)
@@ -45,7 +45,7 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
         page = Page(request.page_size, request.page_token, ("templates", query))
         found = await templates.page(self._database, *query, page.after, page.fetch)
         shown = [template_for_role(each.to_message(), bearer().role) for each in found]
-        items, token = page.cut(shown, templates.position)
+        items, token = page.cut(shown, positions.of)
         return pb.ListTemplatesResponse(templates=items, next_page_token=token)
 
     async def TagTemplate(self, request: pb.TagTemplateRequest, context: Context) -> pb.Template:
@@ -115,7 +115,7 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
         page = Page(request.page_size, request.page_token, ("builds", query))
         found = await builds.page(self._database, *query, page.after, page.fetch)
         shown = [build_for_role(each.to_message(), bearer().role) for each in found]
-        items, token = page.cut(shown, templates.position)
+        items, token = page.cut(shown, positions.of)
         return pb.ListBuildsResponse(builds=items, next_page_token=token)
 
     async def WatchBuild(
