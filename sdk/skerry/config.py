@@ -51,9 +51,14 @@ def is_loopback(address: str) -> bool:
     return address.startswith(("127.", "localhost:", "[::1]"))
 
 
+def expanded(path: str | Path) -> Path:
+    """`Path.expanduser` would raise for an unknown user. A shell leaves such a tilde as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def absolute(path: str | Path) -> Path:
-    """`Path.expanduser` and `Path.resolve` would raise for an unknown user or a loop of links."""
-    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
+    """`Path.resolve` would raise for a loop of links."""
+    return Path(os.path.realpath(expanded(path)))
 
 
 def home() -> Path:

@@ -15,6 +15,8 @@ MIN_VOLUME_MIB = 16
 MAX_VOLUMES = 4
 
 MAX_NAME_LENGTH = 63
+# What names a template or a checkpoint, in a create or in a listing's filter.
+MAX_REFERENCE_LENGTH = 255
 MAX_LABELS = 64
 MAX_LABEL_KEY_LENGTH = 128
 MAX_LABEL_VALUE_LENGTH = 1024

@@ -21,6 +21,7 @@ from skerry._deriving import blocking
 from skerry._messages import as_list
 from skerry._transport import Transport
 from skerry.builds import AsyncBuilds, Builds
+from skerry.config import expanded
 from skerry.errors import (
     AbortedError,
     FailedPreconditionError,
@@ -68,9 +69,9 @@ def local_image(image: Location) -> tuple[Path, str] | None:
     if not isinstance(image, str):
         return Path(image), ""
     if match := re.fullmatch(r"(?:oci|oci-archive|docker-archive):([^:]+):?(.*)", image):
-        return Path(match[1]).expanduser(), match[2]
+        return expanded(match[1]), match[2]
     is_path = image.startswith((".", "/", "~")) or image.endswith((".tar", ".tar.gz", ".tgz"))
-    return (Path(image).expanduser(), "") if is_path else None
+    return (expanded(image), "") if is_path else None
 
 
 class AsyncTemplates:

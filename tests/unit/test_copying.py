@@ -174,3 +174,8 @@ def test_a_bad_env_file_is_explained_without_its_values(tmp_path, content, fault
     with pytest.raises(InvalidArgumentError, match=fault) as caught:
         read_env_files([str(tmp_path / "env")])
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_tilde_that_names_no_account_is_part_of_an_env_files_name():
+    with pytest.raises(InvalidArgumentError, match="No such file"):
+        read_env_files(["~no-such-account.env"])

@@ -4,8 +4,8 @@ import io
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
+from skerry.config import expanded
 from skerry.errors import InvalidArgumentError, quoted
 
 MAX_ENV_FILE_BYTES = 1 << 20
@@ -38,7 +38,7 @@ def _variables(path: str) -> Iterator[tuple[str, str]]:
 
 def _env_text(path: str) -> str:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with expanded(path).open("rb") as file:
             content = file.read(MAX_ENV_FILE_BYTES + 1)
         if len(content) > MAX_ENV_FILE_BYTES:
             fault = f"it is over the limit of {MAX_ENV_FILE_BYTES} bytes"

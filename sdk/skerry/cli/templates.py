@@ -80,7 +80,7 @@ def build(
     template = _build(
         Client(),
         name,
-        dockerfile=f"{sys.stdin.read()}\n" if file == "-" else file and Path(file),
+        dockerfile=_piped_dockerfile() if file == "-" else file and Path(file),
         context=context or (None if builtin or (image and not file) else Path()),
         image=image,
         registry_login=(registry_user, _password()) if registry_user else None,
@@ -208,7 +208,7 @@ def _from_image(client: Client, image: str) -> str:
 
 def _build(client: Client, name: str, **chosen: Any) -> Template:
     try:
-        return client.templates.build(name, **{"on_log": _show, **chosen})
+        return client.templates.build(name, on_log=_show, **chosen)
     except FailedPreconditionError as error:
         # The rest is the step's output, which has been shown.
         raise FailedPreconditionError(str(error).partition("\n")[0], error.reason) from None
@@ -216,6 +216,11 @@ def _build(client: Client, name: str, **chosen: Any) -> Template:
 
 def _show(text: str) -> None:
     print(text, end="", file=sys.stderr, flush=True)
+
+
+def _piped_dockerfile() -> str:
+    """The line end marks it as text and not a path. What is not UTF-8 is refused by `build`."""
+    return sys.stdin.buffer.read().decode(errors="surrogateescape") + "\n"
 
 
 def _password() -> str:
