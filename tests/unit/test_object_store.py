@@ -1,6 +1,7 @@
 """The object store against what S3 can answer and the real server of the stack tier never does."""
 
 import re
+import time
 
 import pytest
 from aiohttp import web
@@ -62,6 +63,19 @@ async def test_a_refusal_is_named_by_its_code_and_a_slow_down_is_not_one(objects
     answers += [error(503, "SlowDown"), error(403, "SignatureDoesNotMatch")]
     with pytest.raises(UnavailableError, match=r"\(SignatureDoesNotMatch\)"):
         await objects.put(ticket, KEY, b"content")
+
+
+async def test_a_put_outlasts_a_store_that_is_away_for_seconds(objects, ticket, answers):
+    back = time.monotonic() + 2
+
+    def restarting(*_):
+        if time.monotonic() >= back:
+            return web.Response(headers={"ETag": '"1"'})
+        answers.append(restarting)
+        return error(503, "ServiceUnavailable")
+
+    answers.append(restarting)
+    await objects.put(ticket, KEY, b"content")
 
 
 async def test_a_listing_goes_on_past_an_empty_page(objects, answers):

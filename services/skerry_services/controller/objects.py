@@ -67,7 +67,16 @@ def open_store(settings: Settings) -> ObjectStore:
     return S3Store.from_url(
         settings.object_store_url or "",
         client_options={"allow_http": True, "timeout": timedelta(minutes=5)},
-        retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=30)},
+        # The pauses add up to at least 5 s, for a store that restarts, and to less than 20 s, as a
+        # guest that is being suspended stands still meanwhile.
+        retry_config={
+            "max_retries": 10,
+            "backoff": {
+                "init_backoff": timedelta(seconds=0.5),
+                "max_backoff": timedelta(seconds=2),
+            },
+            "retry_timeout": timedelta(seconds=30),
+        },
     )
 
 
