@@ -1,8 +1,18 @@
+from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
-from skerry.internal.v1.controller_pb2 import SandboxReport
+import pytest
+
+from skerry import errors
+from skerry.internal.v1.controller_pb2 import Hello, SandboxReport
+from skerry.v1.node_pb2 import Node
 from skerry_services.controller import resync
-from skerry_store.lifecycle import State
+from skerry_services.controller.attempt import Attempt
+from skerry_services.controller.fleet import Fleet, Session
+from skerry_services.controller.roster import Roster
+from skerry_store import operations, sandboxes
+from skerry_store.lifecycle import State, Verb
 from skerry_store.sandboxes import Spec
 from skerry_store.timers import Timers
 
@@ -43,3 +53,54 @@ def test_a_resync_finds_the_dead_and_the_stale_and_leaves_the_rest():
     died = {sandbox.id: cause for sandbox, cause in differences.died}
     assert died == {"missing": resync.LOST, "crashed": "it panicked", "outdated": resync.LOST}
     assert differences.stale == ["unknown"]
+
+
+@pytest.fixture
+def session():
+    return Session(Hello(node=Node(name="a", memory_mib=4096)))
+
+
+async def replace_vm(session, state):
+    sandbox = SimpleNamespace(id="sbx-a", state=state, spec=SPEC, is_stored=False)
+    operation = SimpleNamespace(
+        id=1, verb=Verb.RESUME, arguments=operations.Arguments(), has_begun=False
+    )
+    database = SimpleNamespace(transaction=nullcontext)
+    starter = SimpleNamespace(choose=AsyncMock(return_value=session))
+    await Attempt(database, None, None, starter, sandbox, operation)._replace(SPEC, None)
+
+
+@pytest.mark.parametrize(("state", "held_mib"), [(State.SUSPENDED, 0), (State.RUNNING, 256)])
+async def test_an_operation_that_was_withdrawn_leaves_the_nodes_memory_as_it_was(
+    session, monkeypatch, state, held_mib
+):
+    monkeypatch.setattr(operations, "mark_begun", AsyncMock(return_value=False))
+    session.reserve("sbx-a", held_mib)
+    with pytest.raises(errors.AbortedError):
+        await replace_vm(session, state)
+    assert session.candidate.free_memory_mib == 4096 - held_mib
+
+
+async def test_a_sandbox_whose_node_returns_before_its_restore_keeps_its_memory_there(
+    session, monkeypatch
+):
+    found = SimpleNamespace(id="sbx-a", state=State.RUNNING)
+    monkeypatch.setattr(operations, "mark_begun", AsyncMock(return_value=True))
+    monkeypatch.setattr(sandboxes, "mark_resuming", AsyncMock())
+    monkeypatch.setattr(sandboxes, "get", AsyncMock(return_value=found))
+    session.reserve("sbx-a", SPEC.memory_mib)
+    with pytest.raises(errors.FailedPreconditionError):
+        await replace_vm(session, State.FAILED)
+    assert session.candidate.free_memory_mib == 4096 - SPEC.memory_mib
+
+
+async def test_stale_copies_are_removed_though_the_database_fails_between_two_tries(
+    session, monkeypatch
+):
+    down = errors.UnavailableError("it is down")
+    monkeypatch.setattr(sandboxes, "on_node", AsyncMock(side_effect=[down, []]))
+    session.send = AsyncMock(side_effect=[down, None])
+    (fleet := Fleet()).add(session)
+    roster = Roster(None, fleet, None, None)
+    await roster._remove_stale(session, {"sbx-a"})
+    assert session in roster._free_of_stale

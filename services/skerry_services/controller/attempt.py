@@ -20,7 +20,7 @@ from skerry_services.controller.objects import Objects
 from skerry_services.controller.starter import Starter
 from skerry_store import alarms, lifecycle, operations, sandboxes, snapshots, stranded
 from skerry_store.database import Database
-from skerry_store.lifecycle import HAS_VM, State, Verb
+from skerry_store.lifecycle import State, Verb
 from skerry_store.operations import Operation
 from skerry_store.sandboxes import Heads, Sandbox, Spec
 from skerry_store.snapshots import Snapshot
@@ -115,24 +115,15 @@ class Attempt:
                 likely = await self._choose(sandbox, spec, heads)
                 await self._starter.fetch(likely, heads.disk_snapshot)
             session = await self._choose(sandbox, spec, heads)
-            session.reserve(sandbox.id, spec.memory_mib)
-            try:
+            with session.reserving(sandbox.id, spec.memory_mib):
                 async with self._database.transaction() as transaction:
                     await self._claim(transaction, was_suspended)
                     await sandboxes.mark_resuming(
                         transaction, sandbox, spec, session.node.name, session.node.vmm
                     )
-            except errors.ResourceExhaustedError:
-                # Its project's quota has no room for that, so it keeps the VM that it has, if any.
-                if sandbox.state in HAS_VM:
-                    session.reserve(sandbox.id, sandbox.spec.memory_mib)
-                else:
-                    session.release(sandbox.id)
-                raise
-            sandbox = await sandboxes.get(self._database, sandbox.id)
-            if sandbox.state != State.RESUMING:
-                session.release(sandbox.id)
-                raise lifecycle.refusal(self._operation.verb, sandbox.state, sandbox.id)
+                sandbox = await sandboxes.get(self._database, sandbox.id)
+                if sandbox.state != State.RESUMING:
+                    raise lifecycle.refusal(self._operation.verb, sandbox.state, sandbox.id)
         try:
             await self._starter.start(sandbox, spec, heads)
         except errors.SkerryError as error:

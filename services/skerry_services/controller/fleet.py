@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -102,6 +102,20 @@ class Session:
     def release(self, sandbox_id: str) -> None:
         self.reserve(sandbox_id, 0)
         self._memory_mib.pop(sandbox_id, None)
+
+    @contextmanager
+    def reserving(self, sandbox_id: str, memory_mib: int) -> Iterator[None]:
+        """If the block fails, the sandbox is left with the memory that it had here, if any."""
+        earlier_mib = self._memory_mib.get(sandbox_id)
+        self.reserve(sandbox_id, memory_mib)
+        try:
+            yield
+        except BaseException:
+            if earlier_mib:
+                self.reserve(sandbox_id, earlier_mib)
+            else:
+                self.release(sandbox_id)
+            raise
 
     def note_load(self, load: pb.Load) -> None:
         for id in self._snapshots.intersection(load.snapshots_lost):

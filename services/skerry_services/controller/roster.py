@@ -140,17 +140,19 @@ class Roster:
         return commands
 
     async def _remove_stale(self, session: Session, ids: set[str]) -> None:
-        name = session.node.name
+        name, is_retry = session.node.name, False
         while self._fleet.get(name) is session:
             try:
+                if is_retry:
+                    # One that was placed there again has replaced its stale copy.
+                    ids -= {each.id for each in await sandboxes.on_node(self._database, name)}
                 await all_settled(*(remove_from(session, id) for id in ids))
                 self._free_of_stale.add(session)
                 return
             except SkerryError as error:
                 _log.warning("node %s still has stale copies: %s", name, error)
+            is_retry = True
             await asyncio.sleep(1)
-            # One that was placed there again has replaced its stale copy.
-            ids -= {each.id for each in await sandboxes.on_node(self._database, name)}
 
 
 def _pausing(id: str) -> pb.Command:
