@@ -111,8 +111,11 @@ class Vault:
 
     async def copy(self, caller: Caller, source: str, targets: Sequence[str]) -> None:
         """It can be repeated."""
-        for secret in await secrets.own(self._database, source):
-            if value := self.reveal(secret):
+        # A rotation ends by dropping the key that these rows were sealed under.
+        async with self._rotating:
+            own = [(each, self.reveal(each)) for each in await secrets.own(self._database, source)]
+        for secret, value in own:
+            if value:
                 for target in targets:
                     place = replace(secret.place, sandbox_id=target)
                     request_id = f"copy of {secret.id}"
