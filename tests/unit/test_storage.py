@@ -5,11 +5,14 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
+from skerry_common import ids
 from skerry_common.btrfs import Extent
+from skerry_common.layout import Layout
 from skerry_services.controller.collector import garbage
 from skerry_services.volume import pages
 from skerry_services.volume.manifests import MAX_DEPTH, Layer, layers_to_merge
 from skerry_services.volume.pages import PAGE_BYTES
+from skerry_services.volume.pool import Lineage, Pool
 
 # For each page of a file: a hole, a block that cannot be placed, or where its block is.
 layouts = st.lists(st.sampled_from(["hole", None, 0, 7]), max_size=20)
@@ -67,3 +70,14 @@ def test_garbage_spares_what_is_in_use_and_what_an_upload_may_need():
     keys = [f"{old}.disk.1", f"{kept}.disk.1", f"{kept}.memory.1", f"{new}.disk.1", "base-a.disk.1"]
     assert garbage(keys, {f"{kept}.disk"}, {new}) == [keys[0], keys[2]]
     assert garbage(keys, {f"{kept}.disk"}, set()) == [keys[0], *keys[2:]]
+
+
+def test_a_base_snapshot_that_is_deleted_as_the_pool_is_listed_is_passed_over(tmp_path):
+    (layout := Layout(tmp_path)).pool.mkdir()
+    pool = Pool(layout, tmp_path)
+    kept, gone = (layout.snapshot(ids.new("base")) for _ in range(2))
+    kept.mkdir()
+    Lineage("base-kept", is_fragmented=False).write(kept)
+    # Its name is listed, and there is then nothing in it to read.
+    gone.mkdir()
+    assert pool.by_instance() == {"base-kept": kept}

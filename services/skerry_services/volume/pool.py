@@ -212,7 +212,8 @@ class Pool:
         found = {}
         for folder in (*self.layout.pool.glob("images/*"), *self.layout.pool.glob("snapshots/*")):
             is_users = ids.has_form(SNAPSHOT_PREFIX, folder.name)
-            found[folder.name if is_users else Lineage.of(folder).instance] = folder
+            with suppress(FileNotFoundError):
+                found[folder.name if is_users else Lineage.of(folder).instance] = folder
         return found
 
     def check_room(self) -> None:
