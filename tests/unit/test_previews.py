@@ -1,10 +1,13 @@
 """What passes between a preview's visitor and the guest."""
 
+import re
+from pathlib import Path
+
 import h11
 import pytest
 
 from skerry import errors
-from skerry_services.api.previews import headers
+from skerry_services.api.previews import headers, limits
 from skerry_services.api.previews.links import Origins
 
 ORIGINS = Origins.parse("https://*.preview.test")
@@ -105,3 +108,9 @@ def test_the_cookie_serves_the_links_own_pages_and_plain_visits():
     ):
         with pytest.raises(errors.PermissionDeniedError):
             headers.check_source(foreign, ORIGINS)
+
+
+def test_the_page_has_every_limit():
+    table = (Path(__file__).parents[2] / "docs/ports.md").read_text().partition("## Limits")[2]
+    values = {value for name, value in vars(limits).items() if name.isupper()}
+    assert values <= set(map(int, re.findall(r"\d+", table)))

@@ -16,11 +16,10 @@ from skerry_services.api import requests
 from skerry_services.api.auth import callers_key, key_id
 from skerry_services.api.paging import Page
 from skerry_services.api.parts import Parts
+from skerry_services.api.previews.limits import MAX_PREVIEWS
 from skerry_services.api.previews.links import TOKEN_PARAMETER, TOKEN_PREFIX, Origins
 from skerry_store import previews, receipts
 from skerry_store.database import Database
-
-MAX_PREVIEWS = 100
 
 
 def register(parts: Parts, server: grpc.aio.Server) -> None:

@@ -13,9 +13,8 @@ from skerry_common.settings import split_address
 from skerry_common.tasks import in_background
 from skerry_services.api.parts import Parts
 from skerry_services.api.previews.exchange import Visitor
+from skerry_services.api.previews.limits import MAX_VISITORS
 from skerry_services.api.previews.links import Origins
-
-MAX_VISITORS = 4096
 
 
 async def start(parts: Parts) -> None:

@@ -13,14 +13,12 @@ from skerry._sockets import reset_on_close
 from skerry_common.tasks import in_background
 from skerry_services.api.parts import Parts
 from skerry_services.api.previews import headers
+from skerry_services.api.previews.limits import HEAD_SECONDS, MAX_HEAD_BYTES
 from skerry_services.api.previews.links import Origins
 from skerry_services.api.previews.tunnel import Tunnel
 from skerry_store import previews
 from skerry_store.previews import Preview
 
-MAX_HEAD_BYTES = 65_536
-# For the whole head of a request, and so also between two requests.
-HEAD_SECONDS = 75
 RECHECK_SECONDS = 2
 _LINGER_SECONDS = 5
 _CHUNK_BYTES = 128 << 10
