@@ -1,6 +1,7 @@
 import grpc
 from google.protobuf.empty_pb2 import Empty
 
+from skerry import limits
 from skerry.v1 import checkpoint_pb2 as pb
 from skerry.v1 import checkpoint_pb2_grpc
 from skerry_common.interceptor import Context
@@ -47,7 +48,7 @@ class CheckpointServicer(checkpoint_pb2_grpc.CheckpointServiceServicer):
     async def ListCheckpoints(
         self, request: pb.ListCheckpointsRequest, context: Context
     ) -> pb.ListCheckpointsResponse:
-        check_text("name", request.name, 255)
+        check_text("name", request.name, limits.MAX_REFERENCE_LENGTH)
         query = ("checkpoints", caller().project_id, request.sandbox, request.name)
         page = Page(request.page_size, request.page_token, query)
         sandbox_id = await requests.sandbox_id(self._database, request.sandbox) or None

@@ -54,7 +54,7 @@ def to_spec(sandbox: sandbox_pb2.Sandbox, profiles: Profiles) -> Spec:
     )
     if spec.name:
         check_name(spec.name, ID_PREFIX)
-    check_text("template", spec.template, 255)
+    check_text("template", spec.template, limits.MAX_REFERENCE_LENGTH)
     check_text("user", spec.user, limits.MAX_USER_LENGTH)
     check_text("cwd", spec.cwd, limits.MAX_PATH_LENGTH)
     check_sizes(spec.vcpus, spec.memory_mib, spec.disk_mib)
@@ -146,7 +146,7 @@ def check_sizes(vcpus: int, memory_mib: int, disk_mib: int) -> None:
 
 def to_filter(request: sandbox_pb2.ListSandboxesRequest) -> sandboxes.Filter:
     check_labels(request.labels)
-    check_text("source", request.source, 255)
+    check_text("source", request.source, limits.MAX_REFERENCE_LENGTH)
     known = sandbox_pb2.Sandbox.State
     if unknown := set(request.states).difference(known.values()):
         raise InvalidArgumentError(f"states cannot hold {min(unknown)}")

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 import grpc
 from google.protobuf.empty_pb2 import Empty
 
+from skerry import limits
 from skerry.errors import InvalidArgumentError, NotFoundError, quoted
 from skerry.v1 import template_pb2 as pb
 from skerry.v1 import template_pb2_grpc
@@ -40,7 +41,7 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
     async def ListTemplates(
         self, request: pb.ListTemplatesRequest, context: Context
     ) -> pb.ListTemplatesResponse:
-        check_text("name", request.name, 255)
+        check_text("name", request.name, limits.MAX_REFERENCE_LENGTH)
         query = (caller().project_id, request.name)
         page = Page(request.page_size, request.page_token, ("templates", query))
         found = await templates.page(self._database, *query, page.after, page.fetch)
@@ -110,7 +111,7 @@ class TemplateServicer(template_pb2_grpc.TemplateServiceServicer):
     async def ListBuilds(
         self, request: pb.ListBuildsRequest, context: Context
     ) -> pb.ListBuildsResponse:
-        check_text("name", request.name, 255)
+        check_text("name", request.name, limits.MAX_REFERENCE_LENGTH)
         query = (caller().project_id, request.name)
         page = Page(request.page_size, request.page_token, ("builds", query))
         found = await builds.page(self._database, *query, page.after, page.fetch)
