@@ -12,11 +12,9 @@ from collections.abc import Collection
 
 from skerry.errors import SkerryError
 from skerry.internal.v1 import controller_pb2 as pb
-from skerry_common import ids
-from skerry_common.layout import SNAPSHOT_PREFIX
 from skerry_common.tasks import all_settled, wait_for_event
 from skerry_services.controller.fleet import Fleet
-from skerry_services.controller.objects import Objects, instance_of, stem_of
+from skerry_services.controller.objects import Objects, instance_of, is_shared, stem_of
 from skerry_store import operations, snapshots
 from skerry_store.database import Database
 
@@ -31,11 +29,10 @@ def garbage(keys: Collection[str], in_use: set[str], uploading: set[str]) -> lis
     """An upload may come to stand on any template or base snapshot, so it keeps all of those."""
 
     def is_wanted(key: str) -> bool:
-        is_shared = not ids.has_form(SNAPSHOT_PREFIX, instance_of(key))
         return (
             stem_of(key) in in_use
             or instance_of(key) in uploading
-            or (is_shared and bool(uploading))
+            or (is_shared(key) and bool(uploading))
         )
 
     return [key for key in keys if not is_wanted(key)]

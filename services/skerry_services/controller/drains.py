@@ -11,7 +11,7 @@ from skerry_common.tasks import all_settled, in_background
 from skerry_services.controller.fleet import Fleet
 from skerry_store import nodes, operations, sandboxes
 from skerry_store.database import Database
-from skerry_store.lifecycle import HAS_VM, State, Verb
+from skerry_store.lifecycle import AWAKE, HAS_VM, Verb
 from skerry_store.operations import Arguments
 
 _POLL_SECONDS = 1
@@ -83,9 +83,8 @@ class Drains:
         try:
             if any(not other.is_leaving for other in self._fleet.connected()):
                 await self._move_all(name)
-            awake = HAS_VM | {State.CREATING, State.RESUMING}
             while left := [
-                s for s in await sandboxes.on_node(self._database, name) if s.state in awake
+                s for s in await sandboxes.on_node(self._database, name) if s.state in AWAKE
             ]:
                 await all_settled(*(suspend(sandbox.id) for sandbox in left))
         except BaseException:

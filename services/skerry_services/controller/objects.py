@@ -39,12 +39,10 @@ class Grant:
     stems: frozenset[str] = frozenset()
 
     def may_write(self, stem: str) -> bool:
-        return bool(self.snapshot_id) and (
-            _is_shared(stem) or instance_of(stem) == self.snapshot_id
-        )
+        return bool(self.snapshot_id) and (is_shared(stem) or instance_of(stem) == self.snapshot_id)
 
     def may_read(self, stem: str) -> bool:
-        return stem in self.stems or _is_shared(stem) or instance_of(stem) == self.snapshot_id
+        return stem in self.stems or is_shared(stem) or instance_of(stem) == self.snapshot_id
 
 
 def stem_of(key: str) -> str:
@@ -53,6 +51,11 @@ def stem_of(key: str) -> str:
 
 def instance_of(key: str) -> str:
     return key.partition(".")[0]
+
+
+def is_shared(key: str) -> bool:
+    """Whether it is a template's or a base snapshot's, which many sandboxes stand on."""
+    return not ids.has_form(SNAPSHOT_PREFIX, instance_of(key))
 
 
 def is_skerrys(path: str) -> bool:
@@ -78,10 +81,6 @@ def open_store(settings: Settings) -> ObjectStore:
             "retry_timeout": timedelta(seconds=30),
         },
     )
-
-
-def _is_shared(key: str) -> bool:
-    return not ids.has_form(SNAPSHOT_PREFIX, instance_of(key))
 
 
 class Objects:
@@ -130,7 +129,7 @@ class Objects:
         if not self._grants[ticket.id].may_write(stem):
             raise PermissionDeniedError("this ticket is not for that snapshot")
         # Other sandboxes' snapshots stand on these, so no node may change one.
-        if _is_shared(key):
+        if is_shared(key):
             if key.endswith(".manifest.json"):
                 if await self._is_intact(ticket, key):
                     return

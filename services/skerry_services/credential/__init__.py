@@ -1,1 +1,1 @@
-"""The credential service: secrets, their leases and rates, the audit log, and the root."""
+"""The credential service: secrets, their leases and rates, the audit log, and the authorities."""

@@ -4,10 +4,10 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 
 from skerry.errors import UnavailableError
 from skerry.v1.audit_pb2 import AuditRecord
+from skerry_common.tasks import wait_for_event
 from skerry_store import audit, receipts, secrets
 from skerry_store.database import Database
 
@@ -54,5 +54,4 @@ class Log:
             except UnavailableError as error:
                 _log.warning("%s", error)
                 self._added.update(added)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_due.wait(), _SWEEP_SECONDS)
+            await wait_for_event(self._is_due, _SWEEP_SECONDS)

@@ -7,7 +7,7 @@ from skerry.internal.v1.common_pb2 import Shape
 from skerry.internal.v1.controller_pb2 import Hello, SlotKind
 from skerry.internal.v1.template_pb2_grpc import TemplateServiceStub
 from skerry.v1.node_pb2 import Node
-from skerry_common import formats, renewal, serving, tls
+from skerry_common import formats, renewal, serving
 from skerry_common.calling import START_SECONDS, call, dial, dial_controller
 from skerry_common.workers import Workers, call_dataplane, call_volume
 from skerry_services.vm.commands import Commands
@@ -50,7 +50,7 @@ async def main(service: serving.Service) -> None:
     cpus = len(os.sched_getaffinity(0))
     description = Hello(
         node=Node(
-            name=own().node if own else tls.LOCAL_NODE,
+            name=renewal.node_of(own),
             vmm=vmm.name,
             vcpus=settings.node_vcpus or cpus,
             memory_mib=settings.node_memory_mib or default_memory_mib(),
