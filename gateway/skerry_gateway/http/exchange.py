@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from skerry_common import paths
 from skerry_common.rules import Rule
 from skerry_gateway import limits, secrets
 from skerry_gateway.dialer import Dialer
@@ -199,11 +198,11 @@ class Exchanges:
         vetted = plan.vetted
         headers, path = vetted.headers, vetted.path
         # Where a rule has judged the path, the upstream is sent the reading that was judged.
-        if path != b"*" and (
+        if (
             any(binding.path for _, binding in plan.used)
             or self._sandbox.policy.reads_paths(vetted.name, self._opening.port)
-        ):
-            path = paths.normalise(vetted.action.path).encode()
+        ) and (judged := vetted.action.read_path):
+            path = judged.strict.encode()
         if plan.needles:
             headers = scrubbing.ask_for_readable(headers)
         if plan.headers:
