@@ -9,6 +9,7 @@ import json
 import logging
 import ssl
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,7 +41,7 @@ class Certificates:
         self._path = path
         self._issuer: Issuer | None = None
         self._leaf_key = certificates.new_key()
-        self._contexts: dict[str, ssl.SSLContext] = {}
+        self.context = lru_cache(_MAX_CACHED)(self._make_context)
         # Only a cache, so whatever else is there is passed over.
         with suppress(OSError, ValueError, TypeError, AttributeError):
             self._issuer = Issuer.from_pem(*json.loads(path.read_bytes()))
@@ -60,19 +61,13 @@ class Certificates:
                 complaint = ""
             await asyncio.sleep(_RETRY_SECONDS if complaint else _RENEW_SECONDS)
 
-    def context(self, host: str) -> ssl.SSLContext:
-        cached = self._contexts.pop(host, None)
-        context = self._contexts[host] = cached or self._make_context(host)
-        if len(self._contexts) > _MAX_CACHED:
-            del self._contexts[next(iter(self._contexts))]
-        return context
-
     async def _renew(self) -> None:
         key = certificates.new_key()
         request = IssueIntermediateRequest(public_key=certificates.public_pem(key))
         answer = await call(self._credential.IssueIntermediate, request, peer=PEER)
         parts = answer.certificate, certificates.private_pem(key)
-        self._issuer, self._contexts, self.root = Issuer.from_pem(*parts), {}, answer.root
+        self._issuer, self.root = Issuer.from_pem(*parts), answer.root
+        self.context.cache_clear()
         self.confirmed.set()
         with suppress(OSError):
             files.write_atomically(self._path, json.dumps(parts).encode())
