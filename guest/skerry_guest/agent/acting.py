@@ -32,7 +32,7 @@ _EXPLANATIONS = {
 }
 
 
-def call_libc(function: str, *arguments: int | bytes) -> int:
+def call_libc(function: str, *arguments: int | bytes | ctypes.c_ulong) -> int:
     result: int = getattr(_LIBC, function)(*arguments)
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

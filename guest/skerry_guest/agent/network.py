@@ -1,12 +1,12 @@
 """Brings up the guest's network and opens the socket on which the node calls the agent."""
 
-import ctypes
 import os
 import socket
 import subprocess
 from pathlib import Path
 
 from skerry_guest import wiring
+from skerry_guest.agent.acting import call_libc
 
 _CLONE_NEWNET = 0x40000000
 _BACKLOG = 1024
@@ -42,9 +42,8 @@ def _listen_on_card(card: str) -> socket.socket:
 
     Nothing that the guest then does to its own links, routes or firewall cuts the node off.
     """
-    libc = ctypes.CDLL(None, use_errno=True)
     guest = os.open("/proc/self/ns/net", os.O_RDONLY)
-    _check(libc.unshare(_CLONE_NEWNET))
+    call_libc("unshare", _CLONE_NEWNET)
     pid = str(os.getpid())
     in_guest = ("nsenter", f"-n/proc/{pid}/fd/{guest}", wiring.BUSYBOX)
     _busybox(*in_guest, "ip", "link", "set", card, "netns", pid)
@@ -54,7 +53,7 @@ def _listen_on_card(card: str) -> socket.socket:
     address = (wiring.CONTROL.guest_address, wiring.AGENT_PORT)
     listener = socket.create_server(address, backlog=_BACKLOG)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    _check(libc.setns(guest, _CLONE_NEWNET))
+    call_libc("setns", guest, _CLONE_NEWNET)
     os.close(guest)
     return listener
 
@@ -72,8 +71,3 @@ def _bring_up(card: str, link: wiring.Link) -> None:
 
 def _busybox(*argv: str) -> None:
     subprocess.run([wiring.BUSYBOX, *argv], check=True)
-
-
-def _check(result: int) -> None:
-    if result != 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -2,10 +2,10 @@
 
 import asyncio
 import ctypes
-import os
 from contextlib import suppress
 from pathlib import Path
 
+from skerry_guest.agent.acting import call_libc
 from skerry_guest.protocol import Call, Connection, Frame, Refusal
 
 _MS_RDONLY, _MS_NOATIME = 1, 1024
@@ -41,9 +41,7 @@ async def _mount(request: Frame, connection: Connection) -> None:
 def _attach(device: str, path: Path, kind: str, read_only: bool, options: bytes = b"") -> None:
     path.mkdir(parents=True, exist_ok=True)
     flags = ctypes.c_ulong(_MS_NOATIME | (_MS_RDONLY if read_only else 0))
-    libc = ctypes.CDLL(None, use_errno=True)
-    if libc.mount(device.encode(), bytes(path), kind.encode(), flags, options):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    call_libc("mount", device.encode(), bytes(path), kind.encode(), flags, options)
 
 
 CALLS: dict[str, Call] = {"mount": _mount}
