@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import socket
 import struct
 import tempfile
 from contextlib import asynccontextmanager, closing, nullcontext, suppress
@@ -21,6 +22,7 @@ from skerry_dataplane.console import Console
 from skerry_dataplane.file_servicer import FileServicer
 from skerry_dataplane.joining import joined
 from skerry_dataplane.vmm.driver import Shape
+from skerry_dataplane.vmm.firecracker import Firecracker
 from skerry_guest.protocol import Connection, ProtocolError
 from skerry_services.e2b.control import volume_files
 from skerry_services.e2b.envd import filesystem, watches
@@ -129,6 +131,35 @@ async def outcome(work):
 
 async def every(stream):
     return [each async for each in stream]
+
+
+@fuzzed(b"OK 1073741824\n", b"OK 0\n", runs=300)
+async def test_firecrackers_answer_to_a_vsock_connect(data):
+    loop = asyncio.get_running_loop()
+    with (
+        tempfile.TemporaryDirectory() as root,
+        socket.create_server(f"{root}/vsock.sock", family=socket.AF_UNIX) as listener,
+    ):
+        listener.setblocking(False)
+        jail = SimpleNamespace(root=Path(root))
+        connecting = asyncio.create_task(Firecracker.connect(None, jail))
+        with (await loop.sock_accept(listener))[0] as vmm:
+            assert await loop.sock_recv(vmm, 100) == b"CONNECT 1024\n"
+            vmm.send(data[:60_000])
+            vmm.shutdown(socket.SHUT_WR)
+            try:
+                sock = await connecting
+            except ConnectionRefusedError:
+                # The node has hung up, so tries that are refused leave no sockets behind.
+                with pytest.raises(ConnectionError):
+                    vmm.send(b"more")
+                return False
+            with sock:
+                answer, newline, rest = data[:60_000].partition(b"\n")
+                assert (answer[:3], answer[3:].isdigit(), newline) == (b"OK ", True, b"\n")
+                # It has taken that line, and nothing of a frame.
+                assert sock.recv(60_000) == rest
+    return True
 
 
 @fuzzed(b"".join(framed(line({"a": [1]}, data=b"xy") + line({}))), runs=2000)
