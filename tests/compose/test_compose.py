@@ -9,6 +9,7 @@ from skerry_common.settings import SERVICES
 from tests.support import assets
 from tests.support.composed import open_composed
 from tests.support.internet import RESOLVER
+from tests.support.manual import Reader, example
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.timeout(900)
@@ -47,6 +48,14 @@ def vmm_pid(composed, sandbox):
 def get(url, **headers):
     with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=30) as answer:
         return json.load(answer)
+
+
+def test_the_manuals_commands_build_the_image_and_run_a_sandbox(composed):
+    build = example("deploy.md", "docker build")
+    composed.shell(build.changing(" .", " --build-arg BASE_IMAGE=stand-in/debian .").text)
+    init, up, *as_a_client = example("deploy.md", "docker compose up").commands
+    composed.shell(f"set -e\n{init}{up}")
+    assert Reader(composed.checkout, {}).runs("".join(as_a_client)) == "hello\n"
 
 
 def test_a_sandbox_runs_commands_and_reaches_only_what_it_may(sandbox, internet):

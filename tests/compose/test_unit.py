@@ -1,11 +1,13 @@
 """deploy/systemd/skerry.service, with this checkout's command and a home of the test's."""
 
 import os
+import shlex
 import signal
 
 import pytest
 
 from tests.support.assets import ROOT
+from tests.support.manual import Reader, example
 from tests.support.stack import SKERRY, Stack
 from tests.support.user_systemd import managing
 from tests.support.waiting import eventually
@@ -26,9 +28,16 @@ def systemctl(stack, tmp_path):
     variables.write_text("".join(f"{name}={value}\n" for name, value in stack.env.items()))
     unit = UNIT.read_text().replace("/usr/local/bin/skerry", str(SKERRY))
     unit = unit.replace("/etc/default/skerry", str(variables))
-    with managing(tmp_path, UNIT.name, unit) as systemctl:
+    reader = Reader(tmp_path, stack.env)
+    reader.saves({UNIT.relative_to(ROOT): unit})
+    with managing(tmp_path) as command:
+
+        def systemctl(*arguments):
+            return reader.runs(f"{command} {shlex.join(arguments)}").strip()
+
+        enabling = example("deploy.md", "systemctl enable").changing("systemctl", command)
         try:
-            systemctl("start", "skerry")
+            reader.types(enabling.changing("/etc/systemd/system", tmp_path))
             yield systemctl
         finally:
             systemctl("stop", "skerry")

@@ -5,10 +5,14 @@ import asyncio
 import pytest
 from playwright.async_api import async_playwright
 
+from tests.support.manual import Reader, example
+
 
 @pytest.mark.timeout(1200)
 @pytest.mark.long
-async def test_chromium_is_built_on_first_use_and_obeys_a_terminating_rule(stack, debian, internet):
+async def test_chromium_is_built_on_first_use_and_obeys_a_terminating_rule(
+    stack, debian, internet, tmp_path
+):
     options = ("--template", "browser", "--allow", "GET api.test/open")
     created = await asyncio.to_thread(stack.skerry, "create", *options)
     assert created.returncode == 0, created.stderr.decode()[-3000:]
@@ -28,4 +32,10 @@ async def test_chromium_is_built_on_first_use_and_obeys_a_terminating_rule(stack
             assert "HeadlessChrome" in internet.site.last("/open").headers["user-agent"]
             with internet.seeing_no_request():
                 assert (await page.goto("https://api.test/closed")).status == 403
+
+    program = example("browser.md", "playwright").changing("example.com", "example.test")
+    program = program.changing("page.title()", "page.inner_text('body')")
+    program = program.changing("    page.goto", "    page.set_default_timeout(0)\n    page.goto")
+    printed = await asyncio.to_thread(Reader(tmp_path, stack.env).runs_python, program)
+    assert printed.strip() == "hello from example.test"
     stack.ok("template", "rm", "browser")

@@ -2,9 +2,22 @@
 
 import pytest
 
-from tests.support.internet import ELSEWHERE
+from skerry_services.api.builds.images import _DOCKER_HUB
+from tests.support.internet import ELSEWHERE, SHARED
+from tests.support.manual import Reader, example
+from tests.support.registry import busybox_layer, publish, write_layout
 
 BUSYBOX = "/.skerry/usr/bin/busybox"
+ENGINES_DEFAULT = f"registry-1.{_DOCKER_HUB}"
+
+
+@pytest.fixture
+def public_busybox(internet, tmp_path, monkeypatch):
+    """The sealed world's site answers where the engine looks for an image with a short name."""
+    layout = write_layout(tmp_path / "layout", [busybox_layer()], Env=["PATH=/bin"])
+    served = publish(layout, tmp_path / "served", "library/busybox")
+    monkeypatch.setitem(internet.names, ENGINES_DEFAULT, SHARED)
+    monkeypatch.setitem(internet.site.folders, ENGINES_DEFAULT, served)
 
 
 @pytest.mark.long
@@ -29,3 +42,13 @@ def test_a_container_runs_and_obeys_the_sandboxs_policy(stack, debian, internet)
             )
     assert result.stdout == "pid 1\nhello from api.test\n", result.stderr
     assert result.stderr.count("403") == 2, result.stderr
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_the_manuals_template_pulls_and_runs_an_image(stack, debian, public_busybox, tmp_path):
+    try:
+        _, ran = Reader(tmp_path, stack.env).types(example("browser.md", "docker run"))
+    finally:
+        stack.forget_builds()
+    assert ran == "hello\n"

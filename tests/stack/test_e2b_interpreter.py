@@ -9,6 +9,7 @@ import pytest
 from e2b_code_interpreter import Sandbox
 
 from tests.support import e2b_hosts
+from tests.support.manual import Reader, example
 
 NAME = "code-interpreter-v1"
 
@@ -39,6 +40,12 @@ def test_it_was_built_on_first_use(stack, progress):
     assert stack.client.templates.get(NAME).memory_mib == 1024
     for message in progress:
         assert re.search(rf"is at (\[\d|Starting).*`skerry template logs {NAME}`", message)
+
+
+def test_building_it_ahead_gives_the_same_template(stack, progress, tmp_path):
+    printed = Reader(tmp_path, stack.env).runs(example("e2b.md", "--builtin").text)
+    assert stack.client.templates.get(NAME).id in printed
+    assert stack.client.templates.get(NAME).memory_mib == 1024
 
 
 def test_state_lasts_between_calls_and_through_an_error(box):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 from skerry_common.installation import Installation
@@ -46,7 +47,9 @@ def has_kvm():
 
 def prepare(fixtures):
     installation("qemu")
-    if "kvm_host" in fixtures:
+    if "microsandbox" in fixtures:
+        import_module("benchmarks.microsandbox_rival").fetch_rival()
+    if {"kvm_host", "microsandbox"} & fixtures:
         firecracker()
         if not has_kvm():
             emulated_host_image()
@@ -54,7 +57,9 @@ def prepare(fixtures):
         mirror.build(builder)
     if "python_index" in fixtures:
         wheels.build(builder)
-    if "registry" in fixtures:
+    if "locked_index" in fixtures:
+        wheels.build_locked(builder)
+    if {"registry", "public_busybox"} & fixtures:
         registry_root()
     if "installed" in fixtures:
         install_outside_the_checkout()
@@ -117,16 +122,22 @@ def emulated_host_image():
     return builder.cached("host", [*packages, *wanted, ROOT / "requirements.lock"], build)
 
 
+def copy_checkout(target):
+    """The working tree, as a repository of its own with nothing built in it."""
+    ignored = shutil.ignore_patterns(".git", ".venv", ".*cache", ".hypothesis", "__pycache__")
+    shutil.copytree(ROOT, target, ignore=ignored)
+    git = ("git", "-C", target, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (("init",), ("add", "--all"), ("commit", "--message", "The working tree")):
+        builder.run(*git, *command)
+    builder.run(*git, "clean", "-fdx")
+    return target
+
+
 def install_outside_the_checkout():
     """Two environments, made as a user would: from the wheel, and from a git URL."""
     builder.progress.step("Installing from the wheel and from a git URL")
     shutil.rmtree(INSTALLS, ignore_errors=True)
-    source = INSTALLS / "source"
-    ignored = shutil.ignore_patterns(".git", ".venv", ".*cache", ".hypothesis", "__pycache__")
-    shutil.copytree(ROOT, source, ignore=ignored)
-    git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
-    for command in (("init",), ("add", "--all"), ("commit", "--message", "The working tree")):
-        builder.run(*git, *command)
+    source = copy_checkout(INSTALLS / "source")
     builder.run(*UV, "build", "--python", sys.executable, "--out-dir", INSTALLS, source)
     origins = {"wheel": next(INSTALLS.glob("*.whl")), "git": f"git+{source.as_uri()}"}
     for name, origin in origins.items():

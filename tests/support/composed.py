@@ -68,6 +68,9 @@ class Composed:
         override = "services: {grafana: {profiles: [never]}}"
         (self.checkout / "docker-compose.override.yml").write_text(override)
 
+    def shell(self, line):
+        return self.host.run("sh", "-c", line, cwd=_CHECKOUT)
+
     def initialise(self):
         self.host.run("deploy/compose/init", cwd=_CHECKOUT)
 

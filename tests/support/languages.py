@@ -18,6 +18,7 @@ _E2B_NPM = ("e2b@2.62.1",)
 _NODE = "nodejs=22"
 _JAEGER = "jaeger-all-in-one=1.31.0"
 _PROMETHEUS = ("prometheus", "promtool")
+_EGRESS_TOOLS = ("mitmproxy=12.2.1", "nginx=1.31.1", "wrk=4.2.0")
 _DEPLOY_TOOLS = (
     *("docker-compose=5.5.1", "kubernetes-helm=4.2.0", "etcd=3.4.16"),
     *("kubernetes-server=1.34.3", "kubernetes-client=1.34.3"),
@@ -30,7 +31,7 @@ class MissingProgram(Exception):
 
 def prepare(fixtures):
     clients = (go_example, node_modules, grpcurl, e2b_baseline, e2b_npm)
-    for build in (*clients, seaweedfs, jaeger, prometheus, deploy_tools):
+    for build in (*clients, seaweedfs, jaeger, prometheus, deploy_tools, egress_tools):
         if build.__name__ in fixtures:
             # It is raised again in the test that needs it, and the others can run.
             with suppress(MissingProgram):
@@ -127,6 +128,18 @@ def deploy_tools():
         shutil.rmtree(folder / "mamba")
 
     return builder.cached("deploy-tools", _DEPLOY_TOOLS, build)
+
+
+def egress_tools():
+    """Returns the folder of mitmdump, nginx and wrk."""
+
+    def build(folder):
+        _need("micromamba", "Debian's mitmproxy is too old, so put micromamba on PATH")
+        builder.progress.step("Installing mitmproxy, nginx and wrk")
+        # They must stay where they were installed, and `folder` is about to be renamed.
+        (folder / "bin").symlink_to(_conda(builder.cache / "egress-tools.mamba", *_EGRESS_TOOLS))
+
+    return builder.cached("egress-tools", _EGRESS_TOOLS, build) / "bin"
 
 
 def _conda(root, *arguments):

@@ -17,7 +17,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # The tests are root already, and the real one would drop the variables that name their stack.
-_BASH = ("bash", "-e", "-o", "pipefail", "-c", 'sudo() { env "$@"; }; eval "$0"')
+_SUDO = 'sudo() { [[ $1 != --preserve-env=* ]] || shift; env "$@"; }'
+_BASH = ("bash", "-e", "-o", "pipefail", "-c", f'{_SUDO}; eval "$0"')
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,12 @@ def example(page, words):
 class Reader:
     """Each method returns what was printed, and fails if a command does."""
 
-    def __init__(self, folder, variables):
+    def __init__(self, folder, variables, within=()):
+        """`within` is a command that runs another, elsewhere."""
         self.folder = folder
-        self._env = os.environ | variables
-        self._env["PATH"] = f"{Path(sys.executable).parent}:{self._env['PATH']}"
+        self._bash = (*within, *_BASH)
+        self._env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        self._env |= variables
 
     def saves(self, files):
         for name, text in files.items():
@@ -77,7 +80,7 @@ class Reader:
             path.chmod(0o755)
 
     def runs(self, script, stdin=""):
-        return self._run([*_BASH, script], stdin)
+        return self._run([*self._bash, script], stdin)
 
     def runs_python(self, example, given=""):
         """`given` makes the names that the page takes for granted."""
@@ -103,7 +106,7 @@ class Reader:
         screen = self.folder / "screen"
         with screen.open("w") as output:
             process = subprocess.Popen(
-                [*_BASH, command],
+                [*self._bash, command],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

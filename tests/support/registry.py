@@ -46,7 +46,9 @@ def layer(files):
 
 def busybox_layer():
     busybox = assets.registry_root() / "usr/bin/busybox"
-    links = {f"bin/{name}": "busybox" for name in ("sh", "cat", "ls", "id", "wget", "httpd")}
+    links = {
+        f"bin/{name}": "busybox" for name in ("sh", "cat", "echo", "ls", "id", "wget", "httpd")
+    }
     return layer({"bin/busybox": busybox.read_bytes(), **links})
 
 
@@ -73,6 +75,19 @@ def write_layout(folder, layers, architecture="amd64", **config):
     index = {"schemaVersion": 2, "manifests": [blob("manifest.v1+json", manifest)]}
     (folder / "index.json").write_text(json.dumps(index))
     (folder / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+    return folder
+
+
+def publish(layout, folder, name):
+    """Lays the image out in a folder as a registry that needs no login would serve it."""
+    repository = folder / "v2" / name
+    for part in ("blobs", "manifests"):
+        (repository / part).mkdir(parents=True)
+        for blob in layout.glob("blobs/sha256/*"):
+            (repository / part / f"sha256:{blob.name}").symlink_to(blob)
+    (manifest,) = json.loads((layout / "index.json").read_text())["manifests"]
+    (repository / "manifests/latest").symlink_to(manifest["digest"])
+    (folder / "v2/index.html").touch()
     return folder
 
 

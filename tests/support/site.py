@@ -62,6 +62,9 @@ class Site:
             path = folder / scope["path"].lstrip("/")
             if (index := path / "index.html").is_file():
                 return await call.reply(index.read_bytes(), headers={"content-type": "text/html"})
+            if path.parent.name == "manifests" and path.is_file():
+                kind = "application/vnd.oci.image.manifest.v1+json"
+                return await call.reply(path.read_bytes(), headers={"content-type": kind})
             return await (call.reply(path.read_bytes()) if path.is_file() else call.reply(b"", 404))
         page = getattr(self, f"_{scope['path'].split('/')[1]}_page", self._any_page)
         return await page(call)

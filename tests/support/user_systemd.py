@@ -1,6 +1,7 @@
 """A real systemd that manages one unit. It is a user's instance, which leaves the machine alone."""
 
 import os
+import shlex
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,27 +26,21 @@ exec /lib/systemd/systemd --user
 
 
 @contextmanager
-def managing(folder, name, unit):
-    """Yields a function that runs systemctl."""
-    (folder / name).write_text(unit)
+def managing(folder):
+    """Its units are those in the folder. Yields a shell's words for its systemctl."""
     for target in ("default", "basic"):
         (folder / f"{target}.target").write_text("[Unit]\n")
     env = {"PATH": os.environ["PATH"]}
     env |= dict.fromkeys(("HOME", "XDG_RUNTIME_DIR", "SYSTEMD_UNIT_PATH"), str(folder))
     group = f"skerry-systemd-{os.getpid()}"
     with subprocess.Popen(["unshare", "--mount", "sh", "-c", _START, group], env=env) as manager:
-
-        def systemctl(*arguments):
-            argv = ["nsenter", f"--target={manager.pid}", "--mount", "systemctl", "--user"]
-            result = subprocess.run([*argv, *arguments], env=env, capture_output=True, text=True)
-            assert result.returncode == 0, result.stderr
-            return result.stdout.strip()
-
+        enter = ("nsenter", f"--target={manager.pid}", "--mount", "env", "--ignore-environment")
+        variables = (f"{name}={value}" for name, value in env.items())
         try:
             eventually(
                 lambda: manager.poll() is not None or Path(folder, "systemd/private").exists()
             )
-            yield systemctl
+            yield shlex.join([*enter, *variables, "systemctl", "--user"])
         finally:
             manager.kill()
             manager.wait()

@@ -22,37 +22,11 @@ NOT_RUN = {
         ("http.md", "event: end"),
         ("http.md", '{"error"'),
     ],
-    "It installs on the machine or removes from it": [
-        ("README.md", "scripts/uninstall"),
-        ("install.md", "apt-get install"),
-        ("install.md", "SKERRY_DEBIAN_MIRROR"),
-        ("install.md", "apt-get autoremove"),
-        ("deploy.md", "systemctl enable"),
-    ],
-    "It needs a Docker engine and a public registry": [
-        ("deploy.md", "docker build"),
-        ("deploy.md", "docker compose up"),
-        ("browser.md", "docker run"),
-    ],
     "It runs these tests": [
         ("development.md", "scripts/test"),
         ("security.md", "scripts/test"),
         ("security.md", "FUZZ_RUNS"),
         ("performance.md", "test_soak.py"),
-    ],
-    "It takes minutes, on a machine with no other load": [
-        ("performance.md", "skerry bench"),
-        *(
-            ("performance.md", f"benchmarks.{name}")
-            for name in (
-                *("placement", "microsandbox_rival", "egress", "checkpoint"),
-                *("relay", "e2b_sdk", "build", "tenants"),
-            )
-        ),
-    ],
-    "It takes minutes, and a test of its own does the same in other words": [
-        ("browser.md", "playwright"),
-        ("e2b.md", "--builtin"),
     ],
 }
 
