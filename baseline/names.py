@@ -6,6 +6,7 @@ the owner is new too.
 
 import argparse
 import dataclasses
+import hashlib
 import inspect
 import re
 import sys
@@ -21,6 +22,7 @@ from skerry.mcp.tools import Tools
 from skerry.v1 import sandbox_pb2
 from skerry_common.settings import Settings
 from skerry_services.api.http.routes import ROUTES
+from skerry_store.migrate import MIGRATIONS
 
 _ROOT = Path(__file__).parents[1]
 _SOURCES = ("sdk", "services", "dataplane", "gateway", "guest")
@@ -33,6 +35,7 @@ def listed() -> set[str]:
         *_commands("cli skerry", typer.main.get_command(cli.app)),
         *_sdk(),
         *_members("mcp tools", Tools, by_position=False),
+        *_migrations(),
         *(f"setting {name}" for name in Settings.model_fields),
         *(f"constant {name}" for name in _constants()),
     }
@@ -46,6 +49,12 @@ def breaks(released: Set[str], now: Set[str]) -> list[str]:
         if _REQUIRES in line and line.partition(_REQUIRES)[0] in released
     ]
     return sorted(gone + stricter)
+
+
+def _migrations() -> Iterator[str]:
+    """A database that has had one will not have it again, so an edit would reach only new ones."""
+    for path in MIGRATIONS.glob("*.sql"):
+        yield f"migration {path.name} {hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
 
 
 def _routes() -> Iterator[str]:

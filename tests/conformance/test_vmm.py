@@ -290,7 +290,9 @@ async def test_a_killed_vmm_is_noticed(machine):
 async def test_another_data_plane_adopts_a_running_vm(rig, machine):
     successor = Machines(rig.layout, machine.driver, 0)
     record = machine.jail.folder / "machine.json"
-    known = record.read_text()
+    # As the first version wrote it.
+    shape = {"vcpus": machine.shape.vcpus, "memory_mib": machine.shape.memory_mib}
+    known = json.dumps({"format": 1, "uid": machine.jail.uid, "shape": shape})
     record.write_text('{"format": 99}')
     with pytest.raises(FailedPreconditionError, match=r"machine\.json is from a newer Skerry"):
         await successor.adopt()

@@ -45,6 +45,19 @@ def test_each_kind_of_name_is_listed():
     }
 
 
+def test_an_edit_to_a_released_migration_is_a_break_and_another_migration_is_not(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("baseline.names.MIGRATIONS", tmp_path)
+    (first := tmp_path / "0001_table.sql").write_text("CREATE TABLE a ();")
+    released = listed()
+    (tmp_path / "0002_more.sql").write_text("CREATE TABLE b ();")
+    assert breaks(released, listed()) == []
+    first.write_text("CREATE TABLE c ();")
+    (broken,) = breaks(released, listed())
+    assert broken.startswith("gone: migration 0001_table.sql ")
+
+
 def test_only_what_asks_more_of_an_existing_program_is_a_break():
     released = {"get", "get takes id", "get requires id"}
     assert breaks(released, {"get", "get takes id", "get takes at", "put", "put requires id"}) == []

@@ -7,6 +7,7 @@ import base64
 import hashlib
 import json
 import re
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -239,6 +240,16 @@ async def test_a_stored_layer_gives_back_its_pages(tmp_path, monkeypatch):
     for sha256, runs in await transfer._read_index(store, layer):
         pages.unpack(path, runs, await store.get(layer.stem, sha256), is_blank=False)
     assert path.read_bytes() == b"".join(bytes([byte]) * 4096 for byte in b"a\0\0bx")
+
+
+def test_a_token_of_the_first_version_opens():
+    """Its key is made here, so that the repository holds none."""
+    new = Authority.new().mint(tls.JOIN)
+    fields = {"authority": new.authority, "certificate": new.certificate, "key": new.key}
+    fields |= {"node": "far", "controller": ["a.test:7421"], "credential": ["a.test:7423"]}
+    packed = base64.urlsafe_b64encode(zlib.compress(json.dumps(fields).encode()))
+    token = authority.read_token(f"skt1_{packed.decode().rstrip('=')}")
+    assert {name: getattr(token, name) for name in fields} == fields
 
 
 def test_a_newer_join_token_is_not_taken_for_a_damaged_one():
