@@ -10,9 +10,11 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from typing import Self
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
-_ESCAPE = re.compile(r"%([0-9A-Fa-f]{2})")
+_ESCAPES = re.compile(r"%[0-9A-Fa-f]{2}(?:%[0-9A-Fa-f]{2})*")
+# Each stray percent sign becomes %25, which is in normal form already.
+_OTHER_ESCAPE = re.compile(r"%(?!25)([0-9A-Fa-f]{2})")
 _WIDE_ESCAPE = re.compile(r"%[uU]([0-9A-Fa-f]{4})")
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 _SEGMENT_END = re.compile(r"[;?#\x00]")
@@ -47,7 +49,7 @@ def normalise(text: str) -> str:
     """RFC 3986's normal form: needless escapes undone, and dot segments resolved."""
     # A stray percent sign is escaped first, or undoing the escapes after it could form a new one.
     text = re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", quote(text, safe="%/:@!$&'()*+,;=[]\\^`{|}<>\""))
-    segments = _ESCAPE.sub(_plain_if_unreserved, text).split("/")[1:]
+    segments = _OTHER_ESCAPE.sub(_plain_if_unreserved, text).split("/")[1:]
     kept: list[str] = []
     for segment in segments:
         if segment == "..":
@@ -64,13 +66,18 @@ def _plain_if_unreserved(escape: re.Match[str]) -> str:
     return character if _UNRESERVED.fullmatch(character) else escape[0].upper()
 
 
+def _decode(escapes: re.Match[str]) -> str:
+    """`unquote` would raise and catch an exception for every stray percent sign."""
+    return bytes.fromhex(escapes[0].replace("%", "")).decode()
+
+
 def _read_loosely(text: str) -> tuple[str, ...] | None:
     for _ in range(_MAX_DECODINGS):
         try:
-            text = unquote(_WIDE_ESCAPE.sub(lambda m: chr(int(m[1], 16)), text), errors="strict")
+            text = _ESCAPES.sub(_decode, _WIDE_ESCAPE.sub(lambda m: chr(int(m[1], 16)), text))
         except UnicodeDecodeError:
             return None  # An overlong form of UTF-8 can spell a dot.
-    if _ESCAPE.search(text) or _WIDE_ESCAPE.search(text) or _LONG_RUN.search(text):
+    if _ESCAPES.search(text) or _WIDE_ESCAPE.search(text) or _LONG_RUN.search(text):
         return None
     folded = unicodedata.normalize("NFKC", text).casefold().replace("\\", "/")
     segments = [_SEGMENT_END.split(segment, maxsplit=1)[0] for segment in folded.split("/")]
