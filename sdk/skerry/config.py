@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tomllib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -48,7 +49,7 @@ class Connection:
 
 
 def is_loopback(address: str) -> bool:
-    return address.startswith(("127.", "localhost:", "[::1]"))
+    return re.match(r"(127(\.\d+){3}|localhost|\[::1\])(:|$)", address) is not None
 
 
 def expanded(path: str | Path) -> Path:

@@ -5,7 +5,7 @@ import pytest
 import skerry
 from skerry import errors
 from skerry._transport import BlockingTransport, drive
-from skerry.config import Connection
+from skerry.config import Connection, is_loopback
 from skerry.events import AsyncEvents, Events
 from skerry.v1.event_pb2 import Event
 from skerry.v1.process_pb2 import ProcessEvent
@@ -66,3 +66,9 @@ def test_events_are_followed_across_outages_by_the_sandboxs_id():
     events = Events(AsyncEvents(Transport(Connection("127.0.0.1", "key")))).follow(sandbox="web")
     assert [next(events).sequence for _ in range(2)] == [5, 7]
     assert asked == [("web", 0), ("web", 0), ("sbx-1", 4), ("sbx-1", 5)]
+
+
+def test_only_the_machines_own_addresses_are_loopback():
+    own = ["127.0.0.1:7420", "127.9.8.7:1", "localhost:7420", "[::1]:7420"]
+    others = ["127.example.com:7420", "127.0.0.1.example.com:1", "localhost.example.com:1"]
+    assert list(filter(is_loopback, own + others)) == own
