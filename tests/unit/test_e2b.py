@@ -1,9 +1,11 @@
 """The parts of the E2B service that only translate."""
 
+import asyncio
 import gzip
 import re
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -164,6 +166,30 @@ def test_output_is_cut_between_characters_and_nothing_is_lost(text, tail, size):
         sent.append(whole.decode())
     assert ("".join(sent), held) == (text, b"")
     assert b"".join(whole_characters(data + tail)) == data + tail
+
+
+async def test_large_bodies_share_a_bound_and_small_ones_pass_it(monkeypatch):
+    def posting(size, until):
+        pieces = [bytes(size), b""]
+
+        async def read(_):
+            if len(pieces) == 1:
+                await until.wait()
+            return pieces.pop(0)
+
+        request = SimpleNamespace(content_length=None, headers={})
+        request.content = SimpleNamespace(read=read)
+        return asyncio.create_task(wire.whole(request))
+
+    large, ended = limits.SMALL_JSON_BYTES + 1, asyncio.Event()
+    monkeypatch.setattr(limits, "ALL_JSON_BYTES", 2 * large)
+    first, second, third, small = (posting(size, ended) for size in (*[large] * 3, large - 1))
+    with pytest.raises(ResourceExhaustedError, match="too many large bodies"):
+        await asyncio.wait_for(third, 60)
+    first.cancel()
+    ended.set()
+    assert [len(await each) for each in (second, small)] == [large, large - 1]
+    assert len(await posting(2 * large, ended)) == 2 * large
 
 
 async def test_gzip_comes_out_in_bounded_pieces_and_must_be_whole():

@@ -162,18 +162,52 @@ async def test_a_control_character_in_a_header_is_replaced():
     assert "\r\nA: b\ufffdc\r\n".encode() in seen
 
 
-@pytest.mark.parametrize(
-    ("visit", "answer"),
-    [
-        (visit_a_preview, ANSWERS[1].replace(b"2\r\nab\r\n", b"1\r\na\r\n" * 5000)),
-        (visit_through_e2b, ANSWERS[3].replace(b"\x82\0", b"\x82\0" * 5000)),
-    ],
-    ids=["chunks", "WebSocket"],
-)
-async def test_a_run_of_tiny_messages_leaves_others_their_turns(visit, answer):
-    cost = await cost_of(visit(answer, over_loopback))
+async def test_a_run_of_tiny_chunks_leaves_others_their_turns():
+    answer = ANSWERS[1].replace(b"2\r\nab\r\n", b"1\r\na\r\n" * 5000)
+    cost = await cost_of(visit_a_preview(answer, over_loopback))
     assert len(cost.result) > 10_000
     assert cost.leaves_others_their_turns
+
+
+async def test_a_run_of_tiny_messages_costs_no_more_than_its_bytes():
+    answer = ANSWERS[3].replace(b"\x82\0", b"\x82\0" * 200_000)
+    cost = await cost_of(visit_through_e2b(answer, over_loopback))
+    assert len(cost.result) > 400_000
+    assert cost.seconds < 0.3
+
+
+async def test_a_websocket_message_is_passed_on_before_it_is_whole():
+    """So none is held, whatever its size."""
+    beginning = b"\x82\x7f" + (1 << 40).to_bytes(8) + bytes(3 << 20)
+    head = ANSWERS[3].partition(b"\r\n\r\n")[0]
+    seen = await visit_through_e2b(head + b"\r\n\r\n" + beginning)
+    assert seen.startswith(b"HTTP/1.1 101")
+    assert seen.partition(b"\r\n\r\n")[2] == beginning
+
+
+async def test_a_websocket_carries_both_ways_and_waits_for_a_visitor_who_does_not_read():
+    class Mirror(GuestsServer):
+        async def stream(self, method, requests):
+            async for response in super().stream(method, requests):
+                yield response
+            async for request in requests:
+                yield ConnectPortResponse(data=request.data)
+
+    app = web.Application(middlewares=[application._answer])
+    app[application.API] = Mirror(ANSWERS[3].partition(b"\r\n\r\n")[0] + b"\r\n\r\n")
+    runner, (ours, theirs) = web.AppRunner(app, handler_cancellation=True), socket.socketpair()
+    await runner.setup()
+    await asyncio.get_running_loop().connect_accepted_socket(runner.server, theirs)
+    reader, writer = await asyncio.open_connection(sock=ours)
+    writer.write(UPGRADE)
+    assert b"Sec-WebSocket-Protocol: p" in await reader.readuntil(b"\r\n\r\n")
+    writer.write(sent := bytes(range(256)) * (1 << 17))
+    for _ in range(20_000):
+        await asyncio.sleep(0)
+    assert writer.transport.get_write_buffer_size() > len(sent) - (8 << 20)
+    assert await reader.readexactly(len(sent)) == sent
+    writer.close()
+    await runner.cleanup()
 
 
 class LongNames:

@@ -15,7 +15,7 @@ from skerry.errors import InvalidArgumentError, quoted
 from skerry.limits import MAX_TIMER_SECONDS
 from skerry_common.validation import check_size
 from skerry_common.web import PIECE_BYTES
-from skerry_services.e2b import limits
+from skerry_services.e2b import limits, room
 from skerry_services.e2b.failures import unsupported
 
 Json = dict[str, Any]
@@ -83,9 +83,11 @@ async def whole(request: web.Request) -> bytes:
     data = bytearray()
     try:
         async with asyncio.timeout(limits.JSON_SECONDS):
-            async for piece in pieces(request):
-                data += piece
-                check_size("the body", len(data), limits.MAX_JSON_BYTES)
+            with room.holding() as hold:
+                async for piece in pieces(request):
+                    data += piece
+                    check_size("the body", len(data), limits.MAX_JSON_BYTES)
+                    hold(len(data))
     except TimeoutError:
         raise InvalidArgumentError(f"the body did not arrive in {limits.JSON_SECONDS} s") from None
     return bytes(data)

@@ -15,7 +15,7 @@ from skerry.errors import InvalidArgumentError, SkerryError, quoted
 from skerry_common.interceptor import explaining_failures
 from skerry_common.tasks import in_background
 from skerry_common.validation import check_size
-from skerry_services.e2b import failures, limits, wire
+from skerry_services.e2b import failures, limits, room, wire
 from skerry_services.e2b.envd.guests import Guest, guest_of
 from skerry_services.e2b.wire import Json, Model
 
@@ -76,7 +76,8 @@ class Service:
             @self.routes.post(f"/{self.name}/{method}")
             async def handle(request: web.Request) -> web.StreamResponse:
                 async def responses() -> AsyncGenerator[Json, None]:
-                    yield await work(guest_of(request), _messages(request, model))
+                    async with aclosing(_messages(request, model)) as messages:
+                        yield await work(guest_of(request), messages)
 
                 return await _stream(request, responses(), None)
 
@@ -155,17 +156,20 @@ async def _messages(request: web.Request, model: type[M]) -> AsyncGenerator[M, N
     _check_type(request, _STREAM_TYPE)
     _ping_seconds(request)
     pending = bytearray()
-    async for piece in wire.raw_pieces(request):
-        pending += piece
-        while len(pending) >= _HEAD.size:
-            flags, size = _HEAD.unpack_from(pending)
-            if flags:
-                raise failures.unsupported("compressed messages", "send them as they are")
-            check_size("a message", size, limits.MAX_JSON_BYTES)
-            if len(pending) < (end := _HEAD.size + size):
-                break
-            data, pending = bytes(pending[_HEAD.size : end]), pending[end:]
-            yield wire.parse(model, wire.from_json(data))
+    with room.holding() as hold:
+        async for piece in wire.raw_pieces(request):
+            pending += piece
+            hold(len(pending))
+            while len(pending) >= _HEAD.size:
+                flags, size = _HEAD.unpack_from(pending)
+                if flags:
+                    raise failures.unsupported("compressed messages", "send them as they are")
+                check_size("a message", size, limits.MAX_JSON_BYTES)
+                if len(pending) < (end := _HEAD.size + size):
+                    break
+                data, pending = bytes(pending[_HEAD.size : end]), pending[end:]
+                hold(len(pending))
+                yield wire.parse(model, wire.from_json(data))
     if pending:
         raise wire.cut_short()
 

@@ -1,7 +1,7 @@
 """The proxy behind `get_host`: HTTP and WebSockets, to the servers in a guest.
 
 The API decides who may come in. `visits` decides what is passed on, `tunnel` makes the connection,
-and `relaying` does the I/O.
+and `relaying` and `splicing` do the I/O.
 """
 
 from skerry_services.e2b.ports.relaying import carry
