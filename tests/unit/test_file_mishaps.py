@@ -217,13 +217,3 @@ async def test_a_move_goes_inside_a_destination_that_can_only_be_a_folder(files,
         assert path == f"{tmp_path}/{folder}/file"
     assert await refusal(files.move(f"{tmp_path}/new/.", f"{tmp_path}/to/")) == "INVALID_ARGUMENT"
     assert set(survey(tmp_path)) == {"new", "new/file", "other"}
-
-
-@pytest.mark.parametrize("moved", ["tool", ""], ids=["a file", "its folder"])
-def test_a_move_between_disks_keeps_the_setuid_and_setgid_bits(tmp_path, moved):
-    source, destination = tmp_path / "here", tmp_path / "there"
-    source.mkdir()
-    (source / "tool").touch()
-    (source / "tool").chmod(0o6755)
-    entries._move_across(source / moved, (source / moved).lstat(), destination)
-    assert (destination if moved else destination / "tool").stat().st_mode & 0o7777 == 0o6755

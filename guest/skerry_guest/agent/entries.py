@@ -145,22 +145,14 @@ def _move_across(path: Path, status: os.stat_result, destination: Path) -> None:
                 copy(path, draft)
             for each in (draft, *(draft.rglob("*") if stat.S_ISDIR(status.st_mode) else ())):
                 original = (path / each.relative_to(draft)).lstat()
+                # This clears the setuid and setgid bits. They stay so, since by now a folder's
+                # owner could have put a file of their own in the copy's place.
                 with suppress(PermissionError):
-                    _keep_owner(each, original)
+                    os.lchown(each, original.st_uid, original.st_gid)
             draft.rename(destination)
     finally:
         remove(draft, recursive=True, allow_missing=True)
     remove(path, recursive=True, allow_missing=False)
-
-
-def _keep_owner(copy: Path, original: os.stat_result) -> None:
-    if stat.S_ISREG(original.st_mode) and original.st_mode & (stat.S_ISUID | stat.S_ISGID):
-        # A change of owner clears those bits. By then the owner could put a link in its place.
-        with contents.reading(copy, os.O_NOFOLLOW) as (descriptor, _):
-            os.fchown(descriptor, original.st_uid, original.st_gid)
-            os.fchmod(descriptor, stat.S_IMODE(original.st_mode))
-    else:
-        os.lchown(copy, original.st_uid, original.st_gid)
 
 
 def _resolve(link: Path) -> Header:
