@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import re
+from contextlib import aclosing
 from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,8 +23,9 @@ from skerry_common import ids, rules
 from skerry_common.web import PIECE_BYTES
 from skerry_services.api import tokens
 from skerry_services.api.builds import dockerfile, words
-from skerry_services.e2b import failures, limits, wire
+from skerry_services.e2b import failures, limits, room, wire
 from skerry_services.e2b.control import describing, names, network, steps
+from skerry_services.e2b.envd import connect
 from skerry_services.e2b.envd.processes import whole_characters
 from skerry_services.e2b.ports import visits
 
@@ -190,6 +192,41 @@ async def test_large_bodies_share_a_bound_and_small_ones_pass_it(monkeypatch):
     ended.set()
     assert [len(await each) for each in (second, small)] == [large, large - 1]
     assert len(await posting(2 * large, ended)) == 2 * large
+
+
+@pytest.fixture
+async def streaming(monkeypatch):
+    """A stream of messages that has begun, with the end that its client writes to."""
+    monkeypatch.setattr(limits, "JSON_SECONDS", 0.05)
+    content = asyncio.StreamReader()
+    request = SimpleNamespace(content_type=connect._STREAM_TYPE, headers={}, content=content)
+    async with aclosing(connect._messages(request, wire.Page)) as messages:
+        yield content, messages
+
+
+async def test_a_stream_may_rest_between_messages_and_not_within_one(streaming):
+    content, messages = streaming
+    message = b'\0\0\0\0\x0b{"limit":7}'
+    for _ in range(2):
+        asyncio.get_running_loop().call_later(0.1, content.feed_data, message)
+        assert (await anext(messages)).limit == 7
+    content.feed_data(message[:-1])
+    with pytest.raises(InvalidArgumentError, match="a message did not arrive"):
+        await asyncio.wait_for(anext(messages), 60)
+
+
+async def test_a_message_keeps_its_room_while_it_is_handled(streaming, monkeypatch):
+    content, messages = streaming
+    size = limits.SMALL_JSON_BYTES + 1
+    monkeypatch.setattr(limits, "ALL_JSON_BYTES", size + 5)
+    content.feed_data(size.to_bytes(5) + b"{}".ljust(size))
+    await anext(messages)
+    with room.holding() as hold:
+        with pytest.raises(ResourceExhaustedError):
+            hold(size)
+        content.feed_eof()
+        assert await anext(messages, None) is None
+        hold(size)
 
 
 async def test_gzip_comes_out_in_bounded_pieces_and_must_be_whole():

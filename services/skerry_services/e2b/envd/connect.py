@@ -61,8 +61,7 @@ class Service:
             async def handle(request: web.Request) -> web.StreamResponse:
                 async def responses() -> AsyncGenerator[Json, None]:
                     guest = guest_of(request)
-                    async with aclosing(_messages(request, model)) as messages:
-                        first = await _first(messages)
+                    first = await _only(request, model)
                     async with aclosing(work(guest, first, _timeout(request))) as events:
                         async for event in events:
                             yield event
@@ -140,11 +139,17 @@ def _number(request: web.Request, header: str) -> float:
     return float(text)
 
 
-async def _first(messages: AsyncGenerator[M, None]) -> M:
+async def _only(request: web.Request, model: type[M]) -> M:
     try:
-        async with asyncio.timeout(limits.JSON_SECONDS):
-            # It is read to its end, or the connection could carry no other request.
-            first, second = await anext(messages, None), await anext(messages, None)
+        async with (
+            asyncio.timeout(limits.JSON_SECONDS),
+            aclosing(_messages(request, model)) as messages,
+        ):
+            first = await anext(messages, None)
+            with room.holding() as hold:
+                hold(request.content.total_bytes)
+                # It is read to its end, or the connection could carry no other request.
+                second = await anext(messages, None)
     except TimeoutError:
         first = second = None
     if first is None or second is not None:
@@ -153,25 +158,42 @@ async def _first(messages: AsyncGenerator[M, None]) -> M:
 
 
 async def _messages(request: web.Request, model: type[M]) -> AsyncGenerator[M, None]:
+    """A stream may rest between its messages for any time, and not within one."""
     _check_type(request, _STREAM_TYPE)
     _ping_seconds(request)
-    pending = bytearray()
+    pieces, pending, deadline = wire.raw_pieces(request), bytearray(), None
     with room.holding() as hold:
-        async for piece in wire.raw_pieces(request):
+        while piece := await _next_piece(pieces, deadline):
             pending += piece
             hold(len(pending))
-            while len(pending) >= _HEAD.size:
-                flags, size = _HEAD.unpack_from(pending)
-                if flags:
-                    raise failures.unsupported("compressed messages", "send them as they are")
-                check_size("a message", size, limits.MAX_JSON_BYTES)
-                if len(pending) < (end := _HEAD.size + size):
-                    break
-                data, pending = bytes(pending[_HEAD.size : end]), pending[end:]
+            while end := _end_of_message(pending):
+                yield wire.parse(model, wire.from_json(bytes(pending[_HEAD.size : end])))
+                pending, deadline = pending[end:], None
                 hold(len(pending))
-                yield wire.parse(model, wire.from_json(data))
+            if pending and deadline is None:
+                deadline = asyncio.get_running_loop().time() + limits.JSON_SECONDS
     if pending:
         raise wire.cut_short()
+
+
+async def _next_piece(pieces: AsyncGenerator[bytes, None], deadline: float | None) -> bytes:
+    try:
+        async with asyncio.timeout_at(deadline):
+            return await anext(pieces, b"")
+    except TimeoutError:
+        raise InvalidArgumentError(f"a message did not arrive in {limits.JSON_SECONDS} s") from None
+
+
+def _end_of_message(pending: bytearray) -> int:
+    """0 while the first is not whole."""
+    if len(pending) < _HEAD.size:
+        return 0
+    flags, size = _HEAD.unpack_from(pending)
+    if flags:
+        raise failures.unsupported("compressed messages", "send them as they are")
+    check_size("a message", size, limits.MAX_JSON_BYTES)
+    end: int = _HEAD.size + size
+    return end if len(pending) >= end else 0
 
 
 def _check_type(request: web.Request, expected: str) -> None:

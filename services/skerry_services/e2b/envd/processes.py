@@ -179,6 +179,8 @@ async def stream_input(guest: Guest, events: AsyncGenerator[InputEvent, None]) -
             if process is None:
                 raise InvalidArgumentError("data came before start; name the process first")
             await _write(process, event.data.input)
+        # It may be large, and the next may be long in coming.
+        del event
     return {}
 
 

@@ -38,7 +38,7 @@ async def carry(request: web.Request, target: Target) -> web.StreamResponse:
                 "if it serves TLS, list the port in httpsPorts",
                 "BAD_GATEWAY",
             ) from None
-        if connection.failure and reply.content_length is None:
+        if connection.failure and reply.content_length is None and reply.status != 101:
             raise connection.failure
         return reply
 
