@@ -1,4 +1,4 @@
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
@@ -104,3 +104,11 @@ async def test_stale_copies_are_removed_though_the_database_fails_between_two_tr
     roster = Roster(None, fleet, None, None)
     await roster._remove_stale(session, {"sbx-a"})
     assert session in roster._free_of_stale
+
+
+def test_a_failure_does_not_reserve_again_for_a_vm_that_has_ended(session):
+    session.reserve("sbx-a", 256)
+    with suppress(errors.AbortedError), session.reserving("sbx-a", 512):
+        session.release("sbx-a")
+        raise errors.AbortedError("withdrawn")
+    assert session.candidate.free_memory_mib == 4096

@@ -111,7 +111,8 @@ class Session:
         try:
             yield
         except BaseException:
-            if earlier_mib:
+            # Its VM may have ended meanwhile.
+            if earlier_mib and sandbox_id in self._memory_mib:
                 self.reserve(sandbox_id, earlier_mib)
             else:
                 self.release(sandbox_id)
