@@ -42,7 +42,11 @@ def build(builder):
         for *_, url, suite, _ in map(str.split, read("/etc/apt/sources.list").splitlines()):
             parts = urlsplit(url)
             schemes[parts.netloc], archive = parts.scheme, f"{parts.netloc}{parts.path}"
-            for index in ("InRelease", "main/binary-amd64/Packages.xz"):
+            for index in (
+                "InRelease",
+                "main/binary-amd64/Packages.xz",
+                "main/i18n/Translation-en.xz",
+            ):
                 fetch(f"{archive}/dists/{suite}/{index}")
             lines.append(f"deb [trusted=yes] file:{hosts}/{archive} {suite} main\n")
         plan = _planner(builder, folder / "apt", "".join(lines), read("/var/lib/dpkg/status"))
