@@ -1,6 +1,5 @@
 """Each command of docs/performance.md, with few rounds. It must give its figures, of any size."""
 
-import os
 import re
 
 import pytest
@@ -18,8 +17,8 @@ def reader(tmp_path):
 
 
 @pytest.fixture
-def egress_tools(monkeypatch):
-    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{languages.egress_tools()}")
+def egress_tools():
+    return languages.egress_tools()
 
 
 @pytest.fixture
@@ -57,6 +56,7 @@ def test_beside_microsandbox(reader, microsandbox):
 
 def test_egress(reader, egress_tools):
     command = example("performance.md", "benchmarks.egress")
+    command = command.changing("sudo", f'sudo PATH="$PATH:{egress_tools}"')
     printed = reader.runs(command.changing("--rounds 3", "--rounds 1").text)
     gives(printed, "An idle sandbox adds", "\nmitmproxy", "gateway, with a secret", "direct")
 
