@@ -114,7 +114,8 @@ class Relayed:
 
 
 def _request(work: str, path: str, **options: object) -> Header:
-    return {"work": work, "path": path, "cwd": "", "user": "", "options": options}
+    defaults = {"cwd": "", "root": "", "user": "", "override": False}
+    return {"work": work, "path": path, **defaults, "options": options}
 
 
 async def compare(direct: Direct, relayed: Relayed, path: str, mib: int, rounds: int) -> None:

@@ -64,7 +64,7 @@ def test_egress(reader, egress_tools):
 def test_checkpoints_and_forks(reader):
     command = example("performance.md", "benchmarks.checkpoint")
     printed = reader.runs(command.changing("\n", " --rounds 1 --history 2").text)
-    gives(printed, "Each further child", "memory scattered", "Freeze of the first")
+    gives(printed, "Each further child", "memory, scattered", "Freeze of the first")
 
 
 def test_commands_and_files(reader):
