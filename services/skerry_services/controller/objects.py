@@ -144,14 +144,17 @@ class Objects:
 
     async def get(self, ticket: Ticket, key: str) -> bytes:
         path = self._path(ticket, key)
-        if not self._grants[ticket.id].may_read(stem_of(key)):
+        grant = self._grants[ticket.id]
+        if not grant.may_read(stem_of(key)):
             raise PermissionDeniedError("this ticket is not for that snapshot")
+        # A writer looks for these in order to add them, and in some stores that makes the bucket.
+        will_be_put = is_shared(key) and grant.may_write(stem_of(key))
         with explaining():
             try:
                 return bytes(await (await self._store.get_async(path)).bytes_async())
             except FileNotFoundError as error:
                 # S3 answers 404 for the whole bucket too, which says nothing of this object.
-                if _s3_code(error) == "NoSuchBucket":
+                if _s3_code(error) == "NoSuchBucket" and not will_be_put:
                     raise
                 raise NotFoundError(f"there is no object {key}") from None
 
