@@ -59,6 +59,16 @@ async def test_a_missing_bucket_is_not_taken_for_a_lost_object(objects, ticket, 
         await objects.get(ticket, KEY)
 
 
+async def test_a_first_snapshot_goes_on_to_the_put_that_makes_the_bucket(objects, ticket, answers):
+    shared = "base-a.manifest.json"
+    answers += [error(404, "NoSuchBucket") for _ in range(2)]
+    with pytest.raises(NotFoundError):
+        await objects.get(ticket, shared)
+    async with objects.ticket(ORGANISATION) as only_to_read:
+        with pytest.raises(UnavailableError, match=r"\(NoSuchBucket\)"):
+            await objects.get(only_to_read, shared)
+
+
 async def test_a_refusal_is_named_by_its_code_and_a_slow_down_is_not_one(objects, ticket, answers):
     answers += [error(503, "SlowDown"), error(403, "SignatureDoesNotMatch")]
     with pytest.raises(UnavailableError, match=r"\(SignatureDoesNotMatch\)"):
