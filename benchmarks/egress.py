@@ -51,9 +51,11 @@ IDLE_SANDBOXES = 40
 ROTATIONS = 10
 
 NGINX = """
-daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
+user root; daemon off; master_process off; pid nginx.pid; error_log stderr; events {}
 http {
     access_log off; keepalive_requests 100000000; root .;
+    client_body_temp_path tmp; proxy_temp_path tmp;
+    fastcgi_temp_path tmp; scgi_temp_path tmp; uwsgi_temp_path tmp;
     server {
         listen 80; listen 443 ssl http2; ssl_certificate site.pem; ssl_certificate_key site.pem;
         location = /echo { return 200 $http_authorization; }

@@ -81,7 +81,7 @@ class Direct:
     async def write(self, path: str, mib: int) -> int:
         async with jobs.running(self._link, ids.new("job")) as job:
             job.ask_for_large_steps()
-            await job.begin(_request("write", path, mode=None))
+            await job.begin(_request("write", path, mode=None, attributes={}))
             for left in reversed(range(mib)):
                 await job.push(Frame({"finish": not left}, CHUNK))
             return int((await job.finish()).header["file"]["size"])
