@@ -70,8 +70,8 @@ def test_checkpoints_and_forks(reader):
 def test_commands_and_files(reader):
     command = example("performance.md", "benchmarks.relay")
     native, emulated = reader.runs(command.changing("\n", " --rounds 1").text).split("An emulated")
-    gives(native, "round trip")
-    gives(emulated, "round trip")
+    gives(native, "a command", "write,", "read,", "output,")
+    gives(emulated, "a command", "write,", "read,", "output,")
 
 
 def test_e2bs_sdk(reader):
