@@ -1,4 +1,8 @@
-"""A copy of the database, and of every object that it refers to, made while all goes on running."""
+"""A copy of the database, and of every object that it refers to, made while all goes on running.
+
+The stores are called in threads. Their async methods answer from a thread that Python does not wait
+for, which aborts the process if that exits just afterwards.
+"""
 
 import asyncio
 import os
@@ -56,7 +60,7 @@ async def make(folder: Path) -> int:
     os.sync()
     partial.replace(folder / _DUMP)
     files.sync(folder)
-    await copy.delete_async(list(held - wanted))
+    await asyncio.to_thread(copy.delete, list(held - wanted))
     return len(wanted - held)
 
 
@@ -102,17 +106,19 @@ def _database_url(settings: Settings) -> str:
 async def _paths(store: ObjectStore) -> set[str]:
     """An object never changes, so its path says all."""
     with objects.explaining():
-        found = await store.list().collect_async()
+        found = await asyncio.to_thread(lambda: store.list().collect())
     return {each["path"] for each in found if objects.is_skerrys(each["path"])}
 
 
 async def _copy(source: ObjectStore, target: ObjectStore, paths: set[str]) -> None:
     left = iter(paths)
 
+    def copy_one(path: str) -> None:
+        target.put(path, source.get(path).bytes(), use_multipart=False)
+
     async def copy_some() -> None:
         for path in left:
-            content = await (await source.get_async(path)).bytes_async()
-            await target.put_async(path, content, use_multipart=False)
+            await asyncio.to_thread(copy_one, path)
 
     with objects.explaining():
         await all_settled(*(copy_some() for _ in range(_COPIES_AT_ONCE)))
