@@ -52,8 +52,8 @@ def reader(folder, enter, stack, locked_index):
     (folder / "apt.conf").write_text('APT::Get::Simulate "true";')
     checkout = assets.copy_checkout(folder / "checkout")
     variables = {"PIP_INDEX_URL": locked_index.as_uri(), "APT_CONFIG": folder / "apt.conf"}
-    variables["PATH"] = "/usr/local/bin:/usr/sbin:/usr/bin"
-    return Reader(checkout, stack.env | variables, (*enter, f"--chdir={checkout}"))
+    within = (*enter, f"--chdir={checkout}", "PATH=/usr/local/bin:/usr/sbin:/usr/bin")
+    return Reader(checkout, stack.env | variables, within)
 
 
 def test_from_a_checkout_until_it_is_gone(reader, stack):

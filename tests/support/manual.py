@@ -70,8 +70,8 @@ class Reader:
         """`within` is a command that runs another, elsewhere."""
         self.folder = folder
         self._bash = (*within, *_BASH)
-        self._env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        self._env |= variables
+        self._env = os.environ | variables
+        self._env["PATH"] = f"{Path(sys.executable).parent}:{self._env['PATH']}"
 
     def saves(self, files):
         for name, text in files.items():
