@@ -4,8 +4,10 @@ What counts is what the sealed world saw: its packet counters, its resolver's lo
 """
 
 import os
+import re
 import signal
 import socket
+import subprocess
 
 import pytest
 
@@ -319,14 +321,20 @@ def test_nothing_leaves_while_the_gateway_is_down(stack, guest, internet):
 
 
 def test_traffic_goes_on_through_a_restart_of_the_network_service(stack, guest):
+    def listeners():
+        namespace = stack.layout.namespace(guest.sandbox.id)
+        listed = subprocess.check_output(["nsenter", f"--net={namespace}", "ss", "-Htulne"])
+        return set(re.findall(rb"ino:\d+", listed))
+
+    old = listeners()
+    assert len(old) == 2
     with guest.connect("api.test") as sock:
-        sockets = len(stack.sockets("gateway"))
         stack.kill("network")
         stack.wait_until_well()
+        # The listeners that were sent again have replaced the old ones.
+        eventually(lambda: len(now := listeners()) == 2 and not now & old)
         assert ask(sock, request("api.test")).status == 200
     assert guest.get("https://api.test/").status == 200
-    # The listeners that were sent again have replaced the old ones.
-    eventually(lambda: len(stack.sockets("gateway")) < sockets)
 
 
 FLOOD = f"""
