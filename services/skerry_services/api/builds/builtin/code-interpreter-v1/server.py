@@ -8,6 +8,7 @@ from typing import Any
 
 from aiohttp import web
 from contexts import Context, ContextError, language_named
+from ports import claim
 
 PORT = 49999
 # Some SDKs manage contexts without the sandbox's token, so this port runs no code.
@@ -115,14 +116,16 @@ async def explaining(request: web.Request, handler: Any) -> Any:
 
 
 async def main() -> None:
+    # Before the kernel starts, as it and its clients take ports at random.
+    sites = {claim(CONTEXTS_PORT): [*managing], claim(PORT): [*managing, *running]}
     # This is in the template's memory, so a sandbox's first call does not wait for it.
     await (await default_context("python")).warm_up()
-    for port, routes in ((CONTEXTS_PORT, [*managing]), (PORT, [*managing, *running])):
+    for claimed, routes in sites.items():
         application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[explaining])
         application.add_routes(routes)
         runner = web.AppRunner(application, access_log=None, handler_cancellation=True)
         await runner.setup()
-        await web.TCPSite(runner, "0.0.0.0", port).start()
+        await web.SockSite(runner, claimed).start()
     await asyncio.Future()
 
 
