@@ -1,3 +1,4 @@
+import asyncio
 from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
@@ -10,8 +11,9 @@ from skerry.v1.node_pb2 import Node
 from skerry_services.controller import resync
 from skerry_services.controller.attempt import Attempt
 from skerry_services.controller.fleet import Fleet, Session
+from skerry_services.controller.placement import Need
 from skerry_services.controller.roster import Roster
-from skerry_store import operations, sandboxes
+from skerry_store import nodes, operations, sandboxes
 from skerry_store.lifecycle import State, Verb
 from skerry_store.sandboxes import Spec
 from skerry_store.timers import Timers
@@ -104,6 +106,25 @@ async def test_stale_copies_are_removed_though_the_database_fails_between_two_tr
     roster = Roster(None, fleet, None, None)
     await roster._remove_stale(session, {"sbx-a"})
     assert session in roster._free_of_stale
+
+
+@pytest.mark.parametrize("is_new_leader", [True, False])
+async def test_a_node_is_waited_for_by_a_new_leader_and_after_its_stream_ends(
+    session, monkeypatch, is_new_leader
+):
+    monkeypatch.setattr(nodes, "mark_all_disconnected", AsyncMock())
+    monkeypatch.setattr(nodes, "not_lost", AsyncMock(return_value=["a", "small"]))
+    roster = Roster(None, fleet := Fleet(), SimpleNamespace(is_certain=False), None)
+    if is_new_leader:
+        await roster.take_over()
+    else:
+        fleet.add(session)
+        await roster.dismiss(session)
+    fleet.add(Session(Hello(node=Node(name="small", memory_mib=128))))
+    choosing = asyncio.create_task(fleet.choose_patiently(Need(0, 512, 0)))
+    await asyncio.sleep(0)
+    fleet.add(returned := Session(Hello(node=session.node)))
+    assert await choosing is returned
 
 
 def test_a_failure_does_not_reserve_again_for_a_vm_that_has_ended(session):

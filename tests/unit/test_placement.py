@@ -13,6 +13,7 @@ from skerry.internal.v1.common_pb2 import DISK_PRESSURE_FULL as FULL
 from skerry.internal.v1.common_pb2 import DISK_PRESSURE_LOW as LOW
 from skerry.internal.v1.controller_pb2 import Hello, Load, Slot, SlotKind
 from skerry_common import ids
+from skerry_services.controller import fleet as fleets
 from skerry_services.controller import placement
 from skerry_services.controller.fleet import Fleet, Session
 from skerry_services.controller.index import SAMPLE
@@ -264,6 +265,31 @@ async def test_a_leaving_node_keeps_its_own_sandbox_through_a_reboot():
     starter = Starter(None, fleet_of(own, Host("b")), None)
     assert (await starter.choose(sandbox("mine", "a"), SPEC, None)).node.name == "a"
     assert (await starter.choose(sandbox("new"), SPEC, Heads())).node.name == "b"
+
+
+@pytest.mark.parametrize("unable", [{"is_leaving": True}, {"vcpus": 1}, {"templates": {}}])
+async def test_a_create_waits_for_a_node_that_is_due_if_no_other_is_able(unable):
+    fleet = Fleet()
+    fleet.expect(["a", "b"])
+    choosing = asyncio.create_task(Starter(None, fleet, None).choose(sandbox("new"), SPEC, Heads()))
+    for host in (Host("a", **unable), Host("b")):
+        await asyncio.wait([choosing], timeout=0.01)
+        assert not choosing.done()
+        host.join(fleet)
+    assert (await choosing).node.name == "b"
+
+
+@pytest.mark.parametrize("does_return", [True, False])
+async def test_a_create_is_refused_once_no_node_is_due(monkeypatch, does_return):
+    monkeypatch.setattr(fleets, "RESTART_SECONDS", 3600 if does_return else 0.05)
+    fleet = fleet_of(Host("a", is_leaving=True))
+    fleet.expect(["b"])
+    choosing = asyncio.create_task(fleet.choose_patiently(NEED))
+    await asyncio.sleep(0)
+    if does_return:
+        Host("b", is_leaving=True).join(fleet)
+    with pytest.raises(SkerryError, match="every connected node is leaving"):
+        await choosing
 
 
 async def test_room_on_a_full_fleet_wakes_the_first_creates_that_it_will_do_for():

@@ -15,7 +15,6 @@ from skerry_services.controller.gauges import Gauges
 from skerry_services.controller.leadership import leading
 from skerry_services.controller.objects import Objects
 from skerry_services.controller.reconciler import Reconciler
-from skerry_store import nodes
 from skerry_store.database import open_database
 
 
@@ -27,9 +26,9 @@ async def main(service: serving.Service) -> None:
     own = await renewal.for_control(service)
     await service.listen_locally("standby")
     lead = await service.resources.enter_async_context(leading(url, on_standby=service.ready))
-    await nodes.mark_all_disconnected(database)
     objects = Objects(settings)
     reconciler = Reconciler(database, objects, lead)
+    await reconciler.roster.take_over()
 
     def vet_local(hello: Hello, context: Context) -> None:
         hello.node.name, hello.dataplane_address = tls.LOCAL_NODE, layout.address("guests")

@@ -3,10 +3,9 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
 
 from skerry import errors
 from skerry.internal.v1 import controller_pb2 as pb
@@ -14,12 +13,12 @@ from skerry.internal.v1.common_pb2 import DISK_PRESSURE_UNSPECIFIED
 from skerry_common import ids, telemetry
 from skerry_common.calling import RESTART_SECONDS
 from skerry_common.layout import SNAPSHOT_PREFIX
+from skerry_common.tasks import wait_for_event
 from skerry_services.controller import placement
 from skerry_services.controller.index import Holders, Index
 from skerry_services.controller.placement import Candidate, Need
 from skerry_services.controller.waiting import Waiting
 
-T = TypeVar("T")
 # A kind of slot, and whether they are warm.
 Shelf = tuple[bytes, bool]
 
@@ -234,11 +233,17 @@ class Fleet:
         # Those whose slots have changed since their count was recorded.
         self.restocked: set[Session] = set()
         self._sessions: dict[str, Session] = {}
+        # By node that is away: until when it may only be restarting, or finding a new leader.
+        self._due: dict[str, float] = {}
         self._arrival = asyncio.Event()
+
+    def expect(self, names: Iterable[str]) -> None:
+        self._due |= dict.fromkeys(names, time.monotonic() + RESTART_SECONDS)
 
     def add(self, session: Session) -> None:
         self.drop(session.node.name)
         self._sessions[session.node.name] = session
+        self._due.pop(session.node.name, None)
         session.enter(self)
         self._arrival.set()
 
@@ -246,6 +251,20 @@ class Fleet:
         """Only a need that no node could ever meet has them all looked at, to say why."""
         nodes = self.index.shortlist(need) or [each.candidate for each in self._sessions.values()]
         return self._sessions[placement.choose(need, nodes).name]
+
+    async def choose_patiently(self, need: Need) -> Session:
+        """If none that is here is able, it waits for those that are due. It does not for room."""
+        deadline = time.monotonic() + RESTART_SECONDS
+        while True:
+            try:
+                return self.choose(need)
+            except errors.ResourceExhaustedError:
+                raise
+            except errors.SkerryError:
+                due_time = max(self._due.values(), default=0) if self._sessions else deadline
+                if (seconds_left := min(due_time, deadline) - time.monotonic()) <= 0:
+                    raise
+            await self._next_arrival(seconds_left)
 
     def stock(self, kind: pb.SlotKind) -> Iterator[tuple[Candidate, Iterator[pb.Slot]]]:
         """Some of the nodes that have such slots, each with its own."""
@@ -264,22 +283,16 @@ class Fleet:
         return list(self._sessions.values())
 
     async def session(self, name: str) -> Session:
-        session = await self._patiently(lambda: self.get(name))
-        if session is None:
-            raise _away(name, errors.UnavailableError)
-        return session
+        deadline = time.monotonic() + RESTART_SECONDS
+        while name not in self._sessions:
+            if (seconds_left := deadline - time.monotonic()) <= 0:
+                raise _away(name, errors.UnavailableError)
+            await self._next_arrival(seconds_left)
+        return self._sessions[name]
 
-    async def wait_for_a_node(self) -> None:
-        if not self._sessions:
-            await self._patiently(lambda: self._sessions)
-
-    async def _patiently(self, look: Callable[[], T]) -> T:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(RESTART_SECONDS):
-                while not look():
-                    self._arrival.clear()
-                    await self._arrival.wait()
-        return look()
+    async def _next_arrival(self, at_most_seconds: float) -> None:
+        self._arrival.clear()
+        await wait_for_event(self._arrival, at_most_seconds)
 
 
 def _shelf(kind: pb.SlotKind, is_warm: bool) -> Shelf:

@@ -38,6 +38,13 @@ class Roster:
         # A lease would let a stale copy reach the network again.
         self._free_of_stale: WeakSet[Session] = WeakSet()
 
+    async def take_over(self) -> None:
+        """Before any node is let in, or any call."""
+        await nodes.mark_all_disconnected(self._database)
+        names = await nodes.not_lost(self._database)
+        self.liveness.expect(names, time.monotonic())
+        self._fleet.expect(names)
+
     async def admit(self, hello: pb.Hello) -> Session:
         """Brings the records in line with a node's hello, before it is given any work."""
         name = hello.node.name
@@ -46,6 +53,7 @@ class Roster:
             self.liveness.hear(name, time.monotonic())
             # An earlier stream from this node may not have been seen to die yet.
             self._fleet.drop(name)
+            self._fleet.expect([name])
             session = Session(hello)
             corrections = await self._take_back(hello)
             recorded = await sandboxes.on_node(self._database, name)
@@ -77,6 +85,7 @@ class Roster:
             if self._fleet.get(name) is session:
                 _log.warning("node %s left", name)
                 self._fleet.drop(name)
+                self._fleet.expect([name])
                 # Without its database the controller ends, and the next one corrects the record.
                 with suppress(UnavailableError):
                     # One that was frozen and replaced would speak of a node that has moved on.
@@ -103,7 +112,6 @@ class Roster:
         return self.liveness.doubtful(self._lead.confirmed_time)
 
     async def keep_watch(self) -> None:
-        self.liveness.expect(await nodes.not_lost(self._database), time.monotonic())
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             try:

@@ -53,8 +53,7 @@ class Starter:
             session = await self._fleet.session(node)
             placement.choose(need, [session.candidate_for_own(sandbox.id)])
             return session
-        await self._fleet.wait_for_a_node()
-        session = self._fleet.choose(need)
+        session = await self._fleet.choose_patiently(need)
         why = placement.explain(need, session.candidate)
         trace.get_current_span().set_attribute("skerry.placement", why)
         return session
