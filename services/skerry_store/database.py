@@ -1,5 +1,6 @@
 """Connections to PostgreSQL, with its outages turned into errors that a caller can act on."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -34,7 +35,7 @@ class Database:
         self._pool = pool
 
     async def rows(self, query: str, *arguments: object) -> list[dict[str, Any]]:
-        with _explaining_outages(), _explaining_refusals(), self._explaining_closure():
+        with self._explaining_failures():
             async with self._pool.acquire(timeout=_TIMEOUT_SECONDS) as connection:
                 return [dict(row) for row in await connection.fetch(query, *arguments)]
 
@@ -44,7 +45,7 @@ class Database:
     @asynccontextmanager
     async def transaction(self) -> AsyncIterator["Database"]:
         """What is done through the database that this yields happens whole or not at all."""
-        with _explaining_outages(), _explaining_refusals(), self._explaining_closure():
+        with self._explaining_failures():
             async with (
                 self._pool.acquire(timeout=_TIMEOUT_SECONDS) as connection,
                 connection.transaction(),
@@ -52,14 +53,15 @@ class Database:
                 yield _Transaction(connection)
 
     @contextmanager
-    def _explaining_closure(self) -> Iterator[None]:
-        """A query that is under way as its service stops can fail in any way inside asyncpg."""
-        try:
-            yield
-        except Exception:
-            if self._pool.is_closing():
-                raise ConnectionAbortedError("the service is stopping") from None
-            raise
+    def _explaining_failures(self) -> Iterator[None]:
+        with _keeping_cancellation(), _explaining_outages(), _explaining_refusals():
+            try:
+                yield
+            except Exception:
+                # A query that is under way as its service stops can fail in any way inside asyncpg.
+                if self._pool.is_closing():
+                    raise ConnectionAbortedError("the service is stopping") from None
+                raise
 
 
 class _Transaction(Database):
@@ -114,6 +116,19 @@ async def connect(url: str, patience_seconds: float) -> "asyncpg.Connection[asyn
         wait=wait_fixed(0.05),
         reraise=True,
     )(attempt)
+
+
+@contextmanager
+def _keeping_cancellation() -> Iterator[None]:
+    """A rollback's failure would take its place, and a loop that rides out outages would go on."""
+    task = asyncio.current_task()
+    earlier = task.cancelling() if task else 0
+    try:
+        yield
+    except Exception:
+        if task and task.cancelling() > earlier:
+            raise asyncio.CancelledError from None
+        raise
 
 
 @contextmanager

@@ -63,3 +63,34 @@ async def test_a_server_that_takes_no_writes_is_an_outage_that_ends_when_it_does
             await operator.execute("ALTER ROLE me RESET default_transaction_read_only")
             await operator.close()
         assert await database.rows(write) == []
+
+
+async def test_a_cancelled_transaction_that_cannot_roll_back_stays_cancelled(url):
+    has_begun = asyncio.Event()
+
+    async def work(database):
+        async with database.transaction():
+            has_begun.set()
+            await asyncio.Future()
+
+    async with open_database(url) as database:
+        task = asyncio.create_task(work(database))
+        await has_begun.wait()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+async def test_a_clean_up_after_a_cancellation_still_hears_of_an_outage(url):
+    async def work(database):
+        try:
+            await asyncio.Future()
+        finally:
+            await database.rows("SELECT")
+
+    async with open_database(url) as database:
+        task = asyncio.create_task(work(database))
+        await asyncio.sleep(0)
+    task.cancel()
+    with pytest.raises(UnavailableError):
+        await task
