@@ -2,8 +2,11 @@
 
 import asyncio
 import gc
+import logging
+import os
 import resource
 import signal
+import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 
@@ -20,6 +23,7 @@ from skerry_common.settings import Settings, reachable
 Register = Callable[[grpc.aio.Server], object]
 
 _GRACE_SECONDS = 1
+_EXIT_SECONDS = 20
 _OPTIONS = (
     *FLOW_OPTIONS,
     # Otherwise a second server would share a taken port in silence.
@@ -32,6 +36,8 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 _INTERNAL_OPTIONS = (*_OPTIONS, ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES))
+
+_log = logging.getLogger(__name__)
 
 
 class Service:
@@ -141,8 +147,22 @@ async def _serve(name: str, settings: Settings, main: Callable[[Service], Awaita
         service.is_ready = False
         # A dying supervisor sends one for each of its threads.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if not life.cancelled():
-            life.result()
+        failure = None if life.cancelled() else life.exception()
+        _limit_exit(failure)
+        if failure:
+            raise failure
+
+
+def _limit_exit(cause: BaseException | None) -> None:
+    """A process that has stopped serving is not started again until it has ended."""
+
+    def give_up() -> None:
+        _log.error("the stop took too long, and was forced. Its cause: %s", cause or "SIGTERM")
+        os._exit(1)
+
+    timer = threading.Timer(_EXIT_SECONDS, give_up)
+    timer.daemon = True
+    timer.start()
 
 
 async def _report_on(service: Service) -> None:

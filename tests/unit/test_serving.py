@@ -43,6 +43,29 @@ async def main(service):
 serving.run("test", main)
 """
 
+# A service that fails, and leaves behind something that never ends.
+STUCK_SERVICE = """
+import asyncio, contextlib, sys, threading
+from skerry.errors import UnavailableError
+from skerry_common import serving, tasks
+
+async def task():
+    while True:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(1)
+
+async def thread():
+    await asyncio.to_thread(threading.Event().wait)
+
+async def main(service):
+    tasks.in_background(globals()[sys.argv[1]]())
+    await asyncio.sleep(0.1)
+    raise UnavailableError("the cause")
+
+serving._EXIT_SECONDS = 0.1
+serving.run("test", main)
+"""
+
 
 @pytest.mark.parametrize("turns", ["0", "1", "2"])
 def test_a_service_that_stops_with_a_call_open_logs_only_the_cause(pytestconfig, turns):
@@ -50,3 +73,12 @@ def test_a_service_that_stops_with_a_call_open_logs_only_the_cause(pytestconfig,
     log = subprocess.run(argv, cwd=pytestconfig.rootpath, capture_output=True, text=True).stderr
     assert "Traceback" not in log
     assert "the cause" in [logs.words_of(line) for line in log.splitlines()]
+
+
+@pytest.mark.parametrize("stuck", ["task", "thread"])
+def test_a_service_that_cannot_finish_stopping_ends_and_logs_the_cause(stuck):
+    argv = [sys.executable, "-c", STUCK_SERVICE, stuck]
+    ended = subprocess.run(argv, capture_output=True, text=True, timeout=60)
+    assert ended.returncode == 1
+    last_words = logs.words_of(ended.stderr.splitlines()[-1])
+    assert last_words == "the stop took too long, and was forced. Its cause: the cause"
