@@ -1,11 +1,15 @@
 """The sealed world: a network namespace with no route beyond, which the test process moves into."""
 
 import os
-import socket
+import random
 import subprocess
 from pathlib import Path
 
 from skerry_common import linux
+
+# Below those that the kernel gives out, which anyone could take while a service is down. The order
+# differs between worlds, as some servers name a file in /tmp after their port.
+_PORTS = iter(random.SystemRandom().sample(range(20_000, 30_000), 10_000))
 
 
 def seal():
@@ -22,5 +26,5 @@ def ip(*arguments):
 
 
 def free_address(host="127.0.0.1"):
-    with socket.create_server((host, 0)) as probe:
-        return f"{host}:{probe.getsockname()[1]}"
+    """No port is given twice, as the server that it is meant for may not have bound it yet."""
+    return f"{host}:{next(_PORTS)}"
