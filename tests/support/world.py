@@ -2,7 +2,9 @@
 
 import os
 import random
+import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from skerry_common import linux
@@ -27,4 +29,7 @@ def ip(*arguments):
 
 def free_address(host="127.0.0.1"):
     """No port is given twice, as the server that it is meant for may not have bound it yet."""
-    return f"{host}:{next(_PORTS)}"
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server((host, port)):
+            return f"{host}:{port}"
+    raise AssertionError(f"no port can be bound at {host}")
