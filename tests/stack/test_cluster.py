@@ -75,7 +75,7 @@ def state_and_node(sandbox):
 @contextmanager
 def listening_to(sandbox):
     """One reader follows a command's output all the while, and misses nothing."""
-    talking = sandbox.start("until echo $((++n)); read -t 0.5; do :; done", timeout=900)
+    talking = sandbox.start("until echo $((++n)); read -t 0; do sleep 0.5; done", timeout=900)
     with ThreadPoolExecutor() as pool:
         output = pool.submit(lambda: b"".join(each.data for each in talking.output()))
         try:

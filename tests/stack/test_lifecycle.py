@@ -69,19 +69,20 @@ async def test_a_process_keeps_its_count_pid_and_open_file_through_everything(st
 
 
 def test_a_reader_notices_nothing_but_a_pause(stack):
-    with stack.client.create() as box:
+    # The sandbox goes first, or after a failure the pool would wait for its reader for ever.
+    with ThreadPoolExecutor() as pool, stack.client.create() as box:
+        # With any other timeout, bash drops a line that arrives as the time runs out.
         process = box.start(
-            "n=0; until read -r -t 0.02; do seq $((n+1)) $((n+=500)); done; echo $n >&2"
+            "n=0; until read -t 0; do seq $((n+1)) $((n+=500)); sleep 0.02; done; echo $n >&2"
         )
-        with ThreadPoolExecutor() as pool:
-            reading = pool.submit(process.communicate)
-            box.checkpoint()
-            (child,) = box.fork()
-            child.delete()
-            box.pause()
-            # This wakes it.
-            process.write("\n")
-            result = reading.result()
+        reading = pool.submit(process.communicate)
+        box.checkpoint()
+        (child,) = box.fork()
+        child.delete()
+        box.pause()
+        # This wakes it.
+        process.write("\n")
+        result = reading.result()
         now, clock = time.time(), float(box.run("echo $EPOCHREALTIME").stdout)
     assert result.stdout.split() == [str(n) for n in range(1, int(result.stderr) + 1)]
     assert now - 1 < clock < time.time() + 1
