@@ -34,6 +34,9 @@ from skerry_guest import wiring
 PROGRAM = "qemu-system-x86_64"
 _QMP_SOCKET = "qmp.sock"
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+# The guest never programs the old interrupt controller. Left in, on QEMU 10 it interrupts the
+# booting kernel on vector 0, which that takes for a division by zero.
+_MACHINE = "microvm,rtc=on,pic=off"
 # The x86-64-v2 level, which current binary wheels and Node expect. Without `arat` the guest does
 # not trust its timer to wake it, and so keeps it ticking while idle.
 _CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand,+arat"
@@ -56,7 +59,7 @@ class Qemu:
         self._cpu = cpu
         # A distribution's update within a minor release must not strand what is suspended.
         release = "".join(re.findall(r"version (\d+\.\d+)", tools.run(PROGRAM, "--version")))
-        self.fingerprint = f"qemu {release}, {cpu}, {cpu_model()}"
+        self.fingerprint = f"qemu {release}, {_MACHINE}, {cpu}, {cpu_model()}"
 
     def prepare(self, jail: Jail, shape: Shape, snapshot: Path | None, held: ExitStack) -> Launch:
         if snapshot:
@@ -75,7 +78,7 @@ class Qemu:
             *("setpriv", f"--reuid={jail.uid}", f"--regid={jail.uid}", "--clear-groups"),
             *("--no-new-privs", PROGRAM, "-name", jail.machine_id, "-sandbox", _SANDBOX),
             *("-nodefaults", "-no-user-config", "-display", "none", "-no-reboot"),
-            *("-machine", "microvm,rtc=on,memory-backend=ram", "-cpu", self._cpu),
+            *("-machine", f"{_MACHINE},memory-backend=ram", "-cpu", self._cpu),
             *("-accel", f"tcg,tb-size={_TRANSLATION_CACHE_MIB}"),
             *("-smp", str(shape.vcpus), "-m", str(shape.memory_mib), "-object"),
             f"memory-backend-file,id=ram,size={shape.memory_mib}M,mem-path={names.MEMORY},share=on",
