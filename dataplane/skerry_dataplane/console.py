@@ -13,7 +13,10 @@ _TAIL_BYTES = 16 << 10
 _READ_BYTES = 64 << 10
 # With one read per rest, a guest that floods its console costs this process next to nothing.
 _REST_SECONDS = 0.1
-_HALT = re.compile(rb"\] reboot: (System halted|Power down|Power off not available)")
+# A panic prints its last line only if the kernel is not going to reboot.
+_HALT = re.compile(
+    rb"\] (reboot: (System halted|Power down|Power off not available)|---\[ end Kernel panic)"
+)
 _PANIC = re.compile(r"Kernel panic - not syncing: (.*)")
 _OOPS = re.compile(r"(Oops: [^[\n]*)")
 _PLACE = re.compile(r"RIP: 0010:(\S+)")

@@ -7,7 +7,6 @@ import socket
 import subprocess
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from skerry.errors import FailedPreconditionError, UnavailableError
@@ -35,7 +34,7 @@ class Machine:
         self.cgroup = cgroup
         self.shape = shape
         # A guest that halts leaves its VMM running, and says so only on its console.
-        self.console = Console(jail.folder / "console", partial(self.end, _SHUT_DOWN))
+        self.console = Console(jail.folder / "console", self._on_halt)
         # Resolves to why the VMM ended.
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.activity = Activity(jail)
@@ -169,6 +168,9 @@ class Machine:
         # Page tables and KVM's own structures grow with the guest.
         return self.shape.memory_mib * 33 // 32 + self.driver.overhead_mib
 
+    def _on_halt(self) -> None:
+        self.end(self._panic() or _SHUT_DOWN)
+
     def _on_exit(self, pidfd: int) -> None:
         asyncio.get_running_loop().remove_reader(pidfd)
         os.close(pidfd)
@@ -183,10 +185,8 @@ class Machine:
         """An adopted VMM is not this process's child, so its status is unknown."""
         if self._killed_because:
             return self._killed_because
-        if panic := self.console.panic():
-            # The agent is process 1, and a kernel does not outlive that.
-            prelude = "its agent was killed, so " if "Attempted to kill init" in panic else ""
-            return f"{prelude}the guest's kernel panicked ({panic})"
+        if panic := self._panic():
+            return panic
         if self.cgroup.ran_out_of_memory():
             return "its VMM ran out of memory on the node"
         if status is None:
@@ -196,3 +196,10 @@ class Machine:
         if status == 0:
             return _SHUT_DOWN
         return f"its VMM exited with status {status} ({self.console.last_line()})"
+
+    def _panic(self) -> str | None:
+        if not (panic := self.console.panic()):
+            return None
+        # The agent is process 1, and a kernel does not outlive that.
+        prelude = "its agent was killed, so " if "Attempted to kill init" in panic else ""
+        return f"{prelude}the guest's kernel panicked ({panic})"

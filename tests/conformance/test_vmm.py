@@ -15,7 +15,7 @@ from skerry_common import ids
 from skerry_common.layout import file_in
 from skerry_dataplane import calls, cgroup, freezing, processes, reclaiming, warming
 from skerry_dataplane.machines import Machines
-from skerry_dataplane.vmm.driver import Shape, VmmError
+from skerry_dataplane.vmm.driver import KERNEL_ARGUMENTS, Shape, VmmError
 from skerry_services.volume.pool import file_names
 from tests.conformance.conftest import DISK_MIB_PER_SECOND, VMM
 from tests.support.waiting import eventually
@@ -245,6 +245,7 @@ async def test_the_agent_answers_with_the_network_down_and_usr_gone(machine, sh)
     ("line", "cause"),
     [
         ("echo c >/proc/sysrq-trigger", "kernel panicked (sysrq triggered crash)"),
+        ("cd /proc; echo 0 >sys/kernel/panic; echo c >sysrq-trigger", "panicked (sysrq triggered"),
         ("echo b >/proc/sysrq-trigger", "shut down or rebooted"),
         ("/.skerry/usr/bin/busybox poweroff -f", "shut down or rebooted"),
         ("/.skerry/usr/bin/busybox halt -f", "shut down or rebooted"),
@@ -269,6 +270,16 @@ async def test_a_boot_that_panics_is_tried_once_more(rig, monkeypatch):
     monkeypatch.setattr(rig.machines.driver, "boot", boot_with_the_next_magic)
     await rig.machines.boot(id, rig.installation.guest_image, Shape(vcpus=1, memory_mib=256))
     assert (magics, (await rig.run(id, "echo alive"))[0]) == ([], b"alive\n")
+    await rig.delete(id)
+
+
+async def test_a_panic_before_the_console_is_up_is_told(rig, monkeypatch):
+    id = await rig.provision(rig.layout.image(rig.installation.base_image))
+    cramped = f"{KERNEL_ARGUMENTS} mem=2M"
+    monkeypatch.setattr(f"skerry_dataplane.vmm.{VMM}.KERNEL_ARGUMENTS", cramped)
+    boot = rig.machines.boot(id, rig.installation.guest_image, Shape(vcpus=1, memory_mib=256))
+    with pytest.raises(VmmError, match=r"failed to boot: the guest's kernel panicked \(\w"):
+        await asyncio.wait_for(boot, 90)
     await rig.delete(id)
 
 

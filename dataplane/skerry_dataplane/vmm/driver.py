@@ -10,8 +10,11 @@ from typing import Protocol, runtime_checkable
 from skerry.errors import SkerryError
 from skerry_dataplane.jail import Jail
 
-# A panic or a reboot ends the VMM, which is how the node learns of it.
-KERNEL_ARGUMENTS = "console=ttyS0 quiet panic=-1 pci=off i8042.nokbd i8042.noaux i8042.nomux"
+# A panic or a reboot ends the VMM, which is how the node learns of it. Without `earlyprintk` one
+# that comes before the console is up prints nothing. It follows `quiet`, or would print a banner.
+KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet earlyprintk=ttyS0 panic=-1 pci=off i8042.nokbd i8042.noaux i8042.nomux"
+)
 
 
 class VmmError(SkerryError):
