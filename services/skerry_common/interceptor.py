@@ -34,6 +34,15 @@ _CALLS = metrics.Tally(
 )
 
 
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """gRPC logs a status that it could not send, unless it has already seen that the call ended."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, grpc.aio.InternalError)
+
+
+logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_fault)
+
+
 @contextmanager
 def explaining_failures() -> Iterator[None]:
     """Lets only a `SkerryError` out. Anything else is logged, and its text kept from the caller."""
