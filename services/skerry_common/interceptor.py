@@ -33,14 +33,8 @@ _CALLS = metrics.Tally(
     ("skerry.service", "rpc.method", "rpc.status"),
 )
 
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """gRPC logs a status that it could not send, unless it has already seen that the call ended."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, grpc.aio.InternalError)
-
-
-logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_fault)
+# gRPC logs a status that it could not send, unless it has already seen that the call ended.
+logs.ignore(logging.getLogger("grpc._cython.cygrpc"), grpc.aio.InternalError)
 
 
 @contextmanager

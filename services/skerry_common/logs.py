@@ -32,6 +32,11 @@ def configure(service: str) -> None:
     threading.excepthook = lambda failure: _log.error("a thread failed", exc_info=failure.exc_value)
 
 
+def ignore(logger: logging.Logger, *kinds: type[BaseException]) -> None:
+    """Drops that logger's records of such exceptions."""
+    logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], kinds)))
+
+
 def note(**subjects: str) -> None:
     """Says which `sandbox` or `node` this task, and any that it starts, is working on."""
     _subjects.set({**_subjects.get(), **subjects})

@@ -10,6 +10,7 @@ from aiohttp.http import HttpProcessingError
 
 from skerry._sockets import reset_on_close
 from skerry.errors import FailedPreconditionError
+from skerry_common import logs
 from skerry_common.settings import split_address
 
 PIECE_BYTES = 256 << 10
@@ -19,15 +20,8 @@ MAX_HEADER_BYTES = 8190
 _GRACE_SECONDS = 0.5
 
 _log = logging.getLogger(__name__)
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """Otherwise anyone who can reach the port could fill the log."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, HttpProcessingError | web.RequestPayloadError | ConnectionError)
-
-
-_log.addFilter(_is_our_fault)
+# Otherwise anyone who can reach the port could fill the log.
+logs.ignore(_log, HttpProcessingError, web.RequestPayloadError, ConnectionError)
 
 
 async def serve(
