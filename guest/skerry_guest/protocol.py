@@ -44,7 +44,11 @@ class Frame:
 
 
 class Connection:
-    """Frames over a stream. A peer that goes away raises `ConnectionError`."""
+    """Frames over a stream.
+
+    A peer that goes away raises `ConnectionError`, whatever the socket calls it: a vsock that a
+    snapshot has reset says `ENOTCONN`.
+    """
 
     def __init__(
         self,
@@ -63,7 +67,10 @@ class Connection:
         frame = memoryview(_LENGTHS.pack(len(encoded), len(payload)) + encoded + payload)
         for start in range(0, len(frame), self._max_write_bytes):
             self._writer.write(frame[start : start + self._max_write_bytes])
-            await self._writer.drain()
+            try:
+                await self._writer.drain()
+            except OSError as error:
+                raise ConnectionResetError(*error.args) from None
 
     async def receive(self) -> Frame:
         header_bytes, payload_bytes = _LENGTHS.unpack(await self._read(_LENGTHS.size))
@@ -96,6 +103,8 @@ class Connection:
             return await self._reader.readexactly(size)
         except asyncio.IncompleteReadError:
             raise ConnectionResetError("the connection was closed") from None
+        except OSError as error:
+            raise ConnectionResetError(*error.args) from None
 
 
 # How the agent answers a request.

@@ -39,12 +39,15 @@ async def restore(rig):
     restored = []
 
     async def restore(snapshot_id, disk_mib=None):
-        restored.append(await rig.restore(snapshot_id, disk_mib))
-        return rig.machines.get(restored[-1])
+        restored.append(rig.machines.get(await rig.restore(snapshot_id, disk_mib)))
+        return restored[-1]
 
     yield restore
-    for id in restored:
-        await rig.delete(id)
+    consoles = "".join(each.console.text() for each in restored if not each.ended.done())
+    for machine in restored:
+        await rig.delete(machine.id)
+    # The console is slow, and the agent answers nothing while it writes there.
+    assert "Traceback" not in consoles
 
 
 @pytest.fixture
