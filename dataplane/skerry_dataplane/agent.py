@@ -1,9 +1,11 @@
 """Calls to a guest's agent about the machine as a whole."""
 
 import asyncio
+import itertools
 import os
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from skerry.internal.v1.common_pb2 import ChangeMarks
 from skerry_common import formats, ids
@@ -19,7 +21,12 @@ from skerry_dataplane.calls import (
 )
 from skerry_dataplane.machine import Machine
 from skerry_guest import wiring
-from skerry_guest.protocol import Frame
+from skerry_guest.protocol import Connection, Frame, Header
+
+# A guest's clock is behind by as long as the time took to reach it.
+_MAX_CLOCK_LAG_SECONDS = 0.5
+_CLOCK_TRIES = 3
+_FIRST_PROD_SECONDS = 0.05
 
 
 async def wake(
@@ -36,7 +43,7 @@ async def wake(
     caller sets the deadline. A guest that `has_moved` had connections in another namespace. One
     that `is_warm` has so little to do that its clock need not wait for the rest.
     """
-    header = {
+    header: Header = {
         "call": "wake",
         "hostname": machine.id,
         "env": None if env is None else dict(env),
@@ -46,19 +53,51 @@ async def wake(
 
     patience = growing_patience()
 
-    async def attempt() -> None:
+    async def attempt() -> float:
+        """Returns the most seconds by which the guest's clock can be behind."""
         async with machine.connect() as connection, asyncio.timeout(next(patience)):
             await connection.send(header, os.urandom(64))
             if is_warm:
-                await connection.send({"time_ns": time.time_ns()})
-            version = number(await receive(connection), "version")
-            formats.AGENT_PROTOCOL.check(version, f"the agent in sandbox {machine.id}", "its node")
-            if not is_warm:
-                await connection.send({"time_ns": time.time_ns()})
+                sent = await _send_time(connection)
+                _check_version(machine, await receive(connection))
+            else:
+                _check_version(machine, await _prod_for_answer(connection))
+                sent = await _send_time(connection)
             await receive(connection)
+            return time.monotonic() - sent
 
     with explaining(machine):
-        await retrying(float("inf"))(attempt)
+        for _ in range(_CLOCK_TRIES):
+            if await retrying(float("inf"))(attempt) <= _MAX_CLOCK_LAG_SECONDS:
+                return
+            header |= {"env": None, "has_moved": False, "grow_to_bytes": 0}
+
+
+def _check_version(machine: Machine, answer: Frame) -> None:
+    version = number(answer, "version")
+    formats.AGENT_PROTOCOL.check(version, f"the agent in sandbox {machine.id}", "its node")
+
+
+async def _send_time(connection: Connection) -> float:
+    sent = time.monotonic()
+    await connection.send({"time_ns": time.time_ns()})
+    return sent
+
+
+async def _prod_for_answer(connection: Connection) -> Frame:
+    """A guest that has dropped a connection without a word refuses the next bytes on it."""
+
+    async def prod() -> None:
+        with suppress(ConnectionError):
+            for prods in itertools.count():
+                await asyncio.sleep(_FIRST_PROD_SECONDS * 2**prods)
+                await connection.send({})
+
+    prodding = asyncio.create_task(prod())
+    try:
+        return await receive(connection)
+    finally:
+        prodding.cancel()
 
 
 async def trust(machine: Machine, authority: str) -> None:

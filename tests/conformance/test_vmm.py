@@ -16,6 +16,7 @@ from skerry_common.layout import file_in
 from skerry_dataplane import calls, cgroup, freezing, processes, reclaiming, warming
 from skerry_dataplane.machines import Machines
 from skerry_dataplane.vmm.driver import KERNEL_ARGUMENTS, Shape, VmmError
+from skerry_guest.protocol import Connection
 from skerry_services.volume.pool import file_names
 from tests.conformance.conftest import DISK_MIB_PER_SECOND, VMM
 from tests.support.waiting import eventually
@@ -40,6 +41,12 @@ def cpu_ticks(process):
 def traces(rig, id):
     stack = rig.layout.stack_name
     return [*rig.layout.jails.glob(f"*/{id}"), *(cgroup.machine_ids(stack) & {id})]
+
+
+async def check_clock(sh, machine):
+    before = time.time()
+    guest_time = float(await sh(machine, "echo $EPOCHREALTIME"))
+    assert before - 1 < guest_time < time.time() + 1
 
 
 class TestOneMachine:
@@ -169,10 +176,24 @@ async def test_memory_that_a_guest_has_freed_goes_back_to_the_node(rig, machine,
 
 async def test_the_clock_is_the_hosts_however_old_the_snapshot(rig, restore, machine, sh):
     await sh(machine, "date -s 2001-01-01")
-    clone = await restore(await rig.snapshot(machine.id))
-    before = time.time()
-    guest_time = float(await sh(clone, "echo $EPOCHREALTIME"))
-    assert before - 1 < guest_time < time.time() + 1
+    await check_clock(sh, await restore(await rig.snapshot(machine.id)))
+
+
+async def test_the_clock_is_right_after_a_stall_while_it_was_being_set(machine, sh, monkeypatch):
+    send, (pid,) = Connection.send, machine.cgroup.pids()
+
+    async def send_to_a_stalled_guest(self, header, payload=b""):
+        if "time_ns" in header:
+            monkeypatch.undo()
+            os.kill(pid, signal.SIGSTOP)
+            asyncio.get_running_loop().call_later(2, os.kill, pid, signal.SIGCONT)
+        await send(self, header, payload)
+
+    await freezing.pause(machine, None)
+    monkeypatch.setattr(Connection, "send", send_to_a_stalled_guest)
+    await freezing.unpause(machine)
+    assert Connection.send is send
+    await check_clock(sh, machine)
 
 
 async def test_snapshots_chain_and_never_change_their_parent(rig, restore, snapshot, machine, sh):

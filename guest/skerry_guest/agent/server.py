@@ -91,8 +91,10 @@ class Agent:
             identity.grow_root(size_bytes)
         # The time is asked for last, so that the work above does not leave the clock behind.
         await connection.send({"version": protocol.VERSION})
-        now = await connection.receive()
-        time.clock_settime_ns(time.CLOCK_REALTIME, now.header["time_ns"])
+        while not (now := (await connection.receive()).header):
+            # The node sends empty frames while it waits, to learn whether it is still connected.
+            pass
+        time.clock_settime_ns(time.CLOCK_REALTIME, now["time_ns"])
         await connection.send({})
 
     async def _trust(self, request: Frame, connection: Connection) -> None:
