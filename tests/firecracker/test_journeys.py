@@ -75,7 +75,9 @@ def test_the_trace_crosses_to_the_remote_node(stack, sandbox):
 
 async def test_delete_leaves_nothing_on_the_node(stack, kvm_host):
     with stack.client.create() as sandbox:
+        # Both complain of whatever else ends while they look.
         look = (
+            "exec 2>/dev/null;"
             f"find {kvm_host.scratch}/node /run/skerry-* /sys/fs/cgroup -name '{sandbox.id}*';"
             f"grep -l '{sandbox.id[:-1]}[{sandbox.id[-1]}]' /proc/[0-9]*/cgroup; true"
         )

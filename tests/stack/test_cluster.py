@@ -173,8 +173,6 @@ def test_it_serves_through_a_drain_a_lost_node_and_the_leaders_death(
         get = sandbox_pb2_grpc.SandboxServiceStub(channel).GetSandbox
         request = sandbox_pb2.GetSandboxRequest(sandbox=busy.id)
         assert get(request, metadata=control.metadata).deadline.time == deadline
-    failed.reboot()
-    assert failed.run("cat /root/note").stdout == "left behind\n"
 
     events = client.events.list(sandbox=restored.id)
     assert [each.state or each.kind for each in events[-4:]] == [
@@ -186,6 +184,9 @@ def test_it_serves_through_a_drain_a_lost_node_and_the_leaders_death(
 
     eventually(lambda: state_and_node(kept) == ("running", CUT))
     eventually(lambda: all(kept.id in trace for trace in cut.sandbox_traces()))
+    # Not before that check, as it may be placed on the node that is back.
+    failed.reboot()
+    assert failed.run("cat /root/note").stdout == "left behind\n"
     for sandbox, counter in counters.items():
         counter.step(sandbox)
     control.ok("project", "set", "default", "--no-ceiling")
