@@ -20,6 +20,8 @@ from tenacity import RetryError
 
 from skerry import errors
 from skerry_services.controller.objects import is_skerrys
+from skerry_services.volume import mounting
+from skerry_stack import identities
 from tests.support import s3
 from tests.support.soak import Budget, Faults, Worker
 from tests.support.stack import Stack
@@ -30,7 +32,7 @@ CLIENTS = 4
 SERVICES = ["postgres", "api", "controller", "credential", "vm", "template", "volume", "network"]
 SERVICES += ["dataplane", "gateway"]
 # How far each may be from where it began. Pools of connections and of memory grow with their use.
-SLACK = {"descriptors": 12, "memory_mib": 64, "pool_mib": 32}
+SLACK = {"descriptors": 12, "memory_mib": 64, "pool_mib": 8}
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +46,9 @@ def stack(tmp_path_factory, internet, store):
     home = tmp_path_factory.mktemp("soak")
     stack = Stack(home, internet=internet, object_store_url="s3://soak", warm_slots=2)
     stack.env |= store.env
+    # Its pool is measured, so it has a filesystem of its own even where the home is on btrfs.
+    identities.uid_base(stack.layout)
+    mounting._format(home / "pool.btrfs", 32 << 30)
     with stack.running():
         yield stack
 
@@ -69,10 +74,35 @@ def counts(stack, store):
     }
 
 
+def btrfs(*arguments):
+    return subprocess.check_output(["btrfs", *arguments], text=True)
+
+
+def pool_mib(pool):
+    """Without what only a live VM holds: its memory, which the host writes out as it sees fit."""
+
+    def exclusive_bytes(subvolume):
+        return int(btrfs("qgroup", "show", "--raw", "-f", subvolume).splitlines()[-1].split()[2])
+
+    def unless_written_meanwhile():
+        btrfs("filesystem", "sync", pool)
+        used_bytes = shutil.disk_usage(pool).used
+        own_bytes = sum(map(exclusive_bytes, pool.glob("disks/*")))
+        btrfs("filesystem", "sync", pool)
+        return shutil.disk_usage(pool).used == used_bytes and used_bytes - own_bytes
+
+    assert pool.is_mount()
+    btrfs("subvolume", "sync", pool)
+    btrfs("quota", "enable", pool)
+    btrfs("quota", "rescan", "-w", pool)
+    found_bytes = eventually(unless_written_meanwhile)
+    btrfs("quota", "disable", pool)
+    return found_bytes >> 20
+
+
 def sizes(stack):
-    subprocess.run(["btrfs", "--quiet", "subvolume", "sync", stack.layout.pool], check=True)
-    subprocess.run(["btrfs", "filesystem", "sync", stack.layout.pool], check=True)
-    found = {("pool_mib", "node"): shutil.disk_usage(stack.layout.pool).used >> 20}
+    eventually(lambda: stack.client.nodes.list()[0].warm_slots == 2)
+    found = {("pool_mib", "node"): pool_mib(stack.layout.pool)}
     for name in SERVICES:
         descriptors = Path(f"/proc/{stack.service(name)['pid']}/fd").iterdir()
         found["descriptors", name] = len(list(descriptors))
